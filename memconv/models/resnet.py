@@ -1,0 +1,187 @@
+"""A ResNet-18 that takes its convolution as an argument (He et al., 2015, arXiv:1512.03385)."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+import memconv
+
+LayerFactory = Callable[..., Any]
+Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class ConvNorm(nnx.Module):
+    """A square convolution without bias, then normalisation."""
+
+    def __init__(
+        self,
+        inputs: int,
+        features: int,
+        size: int,
+        stride: int,
+        *,
+        conv: LayerFactory,
+        norm: LayerFactory,
+        **options: Any,
+    ) -> None:
+        self.conv = conv(inputs, features, (size, size), strides=(stride, stride), use_bias=False, **options)
+        self.norm = norm(features, momentum=0.9, **options)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        with jax.named_scope("conv"):
+            x = self.conv(x)
+        with jax.named_scope("norm"):
+            return self.norm(x)
+
+
+class Stem(nnx.Module):
+    """The first layer: 3×3, or for ImageNet 7×7 with a stride and a max pool that together quarter each side."""
+
+    def __init__(self, channels: int, features: int, imagenet: bool, layer: LayerFactory) -> None:
+        self.imagenet = imagenet
+        self.layer = layer(channels, features, 7, 2) if imagenet else layer(channels, features, 3, 1)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nnx.relu(self.layer(x))
+        return nnx.max_pool(x, (3, 3), strides=(2, 2), padding="SAME") if self.imagenet else x
+
+
+class Block(nnx.Module):
+    """Two 3×3 layers and a shortcut around them, which is a 1×1 layer where the shape changes."""
+
+    def __init__(self, inputs: int, features: int, stride: int, layer: LayerFactory) -> None:
+        self.first = layer(inputs, features, 3, stride)
+        self.second = layer(features, features, 3, 1)
+        self.shortcut = layer(inputs, features, 1, stride) if (stride, inputs) != (1, features) else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        with jax.named_scope("first"):
+            y = nnx.relu(self.first(x))
+        with jax.named_scope("second"):
+            y = self.second(y)
+        if self.shortcut is not None:
+            with jax.named_scope("shortcut"):
+                x = self.shortcut(x)
+        return nnx.relu(x + y)
+
+
+def _call_through(transform: Transform | None, module: Any, x: jax.Array) -> jax.Array:
+    """`module(x)` under a transform of pure functions, keeping the module's new batch statistics."""
+    if transform is None:
+        return module(x)
+    graph, state = nnx.split(module)
+
+    def pure(state: nnx.State, x: jax.Array) -> tuple[jax.Array, nnx.State]:
+        copy = nnx.merge(graph, state, copy=True)
+        return copy(x), nnx.state(copy, nnx.Not(nnx.Param))
+
+    y, changed = transform(pure)(state, x)
+    nnx.update(module, changed)
+    return y
+
+
+class Body(nnx.Module):
+    """The stem and the stages of blocks, each under the checkpoint policy if there is one."""
+
+    def __init__(
+        self, stem: Stem, width: int, blocks: Sequence[int], layer: LayerFactory, policy: Callable[..., Any] | None
+    ) -> None:
+        self.stem, self.policy = stem, policy
+        stages, inputs = [], width
+        for stage, count in enumerate(blocks):
+            features = width << stage
+            first = Block(inputs, features, 2 if stage else 1, layer)
+            stages.append(nnx.List([first, *(Block(features, features, 1, layer) for _ in range(count - 1))]))
+            inputs = features
+        self.stages = nnx.List(stages)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        checkpoint = None if self.policy is None else functools.partial(jax.checkpoint, policy=self.policy)
+        with jax.named_scope("stem"):
+            x = _call_through(checkpoint, self.stem, x)
+        for stage, blocks in enumerate(self.stages, 1):
+            for index, block in enumerate(blocks, 1):
+                with jax.named_scope(f"stage{stage}/block{index}"):
+                    x = _call_through(checkpoint, block, x)
+        return x
+
+
+class ResNet18(nnx.Module):
+    """ResNet-18, from images `(*batch, height, width, channels)` to logits `(*batch, classes)`.
+
+    `model.train()` and `model.eval()` switch its batch normalisation.
+
+    Args:
+        conv: a class that is built like `flax.nnx.Conv`, such as `memconv.nnx.SimilarityConv`, or a partial of one.
+        width: channels of the first stage. Each later stage doubles them and halves the image's sides.
+        classes: the number of logits.
+        channels: the images' channels.
+        blocks: the number of blocks in each stage.
+        stem: "small" for images of about 32×32, or "imagenet".
+        stem_conv: the first convolution's class, if it is not `conv`.
+        norm: a class that is built like `flax.nnx.BatchNorm`.
+        group_size: for a group convolution, the number of neighbouring channels that are one feature. The
+            classifier sees their mean.
+        dtype: the type of the activations. Parameters stay in float32.
+        policy: a `jax.checkpoint` policy for the stem and for each block, such as one of `memconv.policies`.
+        compress: "bfloat16", "float16" or "int8", the form in which activations wait for the backward pass.
+        rngs: seeds the parameters; `nnx.Rngs(0)` if not given.
+
+    >>> import jax.numpy as jnp
+    >>> from flax import nnx
+    >>> nnx.eval_shape(lambda: ResNet18(conv=nnx.Conv, width=8)(jnp.ones((2, 32, 32, 3)))).shape
+    (2, 10)
+    """
+
+    def __init__(
+        self,
+        conv: LayerFactory = nnx.Conv,
+        *,
+        width: int = 64,
+        classes: int = 10,
+        channels: int = 3,
+        blocks: Sequence[int] = (2, 2, 2, 2),
+        stem: Literal["small", "imagenet"] = "small",
+        stem_conv: LayerFactory | None = None,
+        norm: LayerFactory = nnx.BatchNorm,
+        group_size: int = 1,
+        dtype: DTypeLike | None = None,
+        policy: Callable[..., Any] | None = None,
+        compress: DTypeLike | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        _check_options(stem, blocks, policy, width=width, classes=classes, channels=channels, group_size=group_size)
+        rngs = nnx.Rngs(0) if rngs is None else rngs
+        layer = functools.partial(ConvNorm, conv=conv, norm=norm, dtype=dtype, rngs=rngs)
+        first = Stem(channels, width, stem == "imagenet", functools.partial(layer, conv=stem_conv or conv))
+        self.channels, self.group_size, self.compress = channels, group_size, compress
+        self.body = Body(first, width, blocks, layer, policy)
+        self.classifier = nnx.Linear((width << len(blocks) - 1) // group_size, classes, rngs=rngs)
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        if images.ndim < 3 or images.shape[-1] != self.channels:
+            raise ValueError(f"images must have shape (*batch, height, width, {self.channels}), got {images.shape}")
+        compress = None if self.compress is None else functools.partial(memconv.compress_residuals, dtype=self.compress)
+        x = _call_through(compress, self.body, images)
+        with jax.named_scope("classifier"):
+            x = x.mean((-3, -2), dtype=jnp.promote_types(x.dtype, jnp.float32))
+            return self.classifier(x.reshape(*x.shape[:-1], self.classifier.in_features, self.group_size).mean(-1))
+
+
+def _check_options(stem: str, blocks: Sequence[int], policy: Any, **counts: int) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, int) or count < 1:
+            raise ValueError(f"{name} must be a positive integer, got {name}={count!r}")
+    if counts["width"] % counts["group_size"]:
+        raise ValueError(f"width must be a multiple of group_size={counts['group_size']}, got width={counts['width']}")
+    if not isinstance(blocks, Sequence) or not blocks or not all(isinstance(n, int) and n > 0 for n in blocks):
+        raise ValueError(f"blocks must hold a positive count for each stage, got blocks={blocks!r}")
+    if stem not in ("small", "imagenet"):
+        raise ValueError(f"stem must be 'small' or 'imagenet', got stem={stem!r}")
+    if policy is not None and not callable(policy):
+        raise TypeError(f"policy must be a function, such as memconv.policies.save_nothing, got policy={policy!r}")
