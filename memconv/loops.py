@@ -1,0 +1,71 @@
+"""Sums of many terms, in memory that does not grow with their number."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from memconv.symmetry.base import widened
+
+
+@jax.named_scope("accumulate")
+def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
+    """`Σ_i term(xs[i], *args)`. The backward pass keeps the arguments alone, and computes each term again.
+
+    Args:
+      term: returns an array, or a pytree of arrays that are summed leaf by leaf.
+      xs: an array or a pytree of arrays, which share a leading axis. `term` gets one slice of each.
+      *args: given to every term as they are. Gradients reach them, and whatever `term` closes over.
+
+    Returns:
+      The sum, in the terms' type, or float32 for integers; zeros if there are no terms. Half-precision terms and
+      their gradients are summed in float32.
+
+    >>> accumulate(lambda power, x: x**power, jnp.arange(4), 2.0).item()
+    15.0
+    """
+    if not callable(term):
+        raise TypeError(f"term must be a function, got term={term!r}")
+    xs = jax.tree.map(jnp.asarray, xs)
+    shapes = [leaf.shape for leaf in jax.tree.leaves(xs)]
+    if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
+        raise ValueError(
+            f"xs must be an array, or a pytree of arrays with one leading axis in common, got shapes {shapes}. "
+            "A list counts as a pytree: stack the terms' inputs into one array"
+        )
+
+    example = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(1, *leaf.shape[1:]))[0], xs)
+    pure_term, shared = jax.closure_convert(lambda x: jax.tree.map(_floating, term(x, *args)), example)
+    like = jax.eval_shape(pure_term, example, *shared)
+
+    # The loop sums a shared value's gradient in the type in which it receives the value.
+    wide_shared = [widened(value) for value in shared]
+
+    @jax.checkpoint
+    def wide_term(x: Any) -> Any:
+        narrow = (wide.astype(value.dtype) for wide, value in zip(wide_shared, shared, strict=True))
+        return jax.tree.map(widened, pure_term(x, *narrow))
+
+    zeros = jax.tree.map(lambda leaf: widened(jnp.zeros_like(leaf)), like)
+    total, _ = lax.scan(lambda total, x: (jax.tree.map(jnp.add, total, wide_term(x)), None), zeros, xs)
+    return jax.tree.map(lambda value, leaf: value.astype(leaf.dtype), total, like)
+
+
+def _floating(value: Any) -> jax.Array:
+    value = jnp.asarray(value)
+    return value if jnp.issubdtype(value.dtype, jnp.inexact) else value.astype(jnp.float32)
+
+
+def weight_init(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """`WeightedSum`'s default initialiser. It is random because equal weights get equal gradients, and stay equal."""
+    return jax.nn.initializers.normal(shape[0] ** -0.5)(key, shape, dtype)
+
+
+def fixed_arguments(fixed: Any) -> tuple[Any, ...]:
+    """`WeightedSum`'s `fixed` as a tuple of arguments, with NumPy arrays as JAX ones."""
+    arguments = tuple(fixed) if isinstance(fixed, tuple | list) else (fixed,)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, arguments)
