@@ -1,5 +1,6 @@
 """Arguments of any kind (arrays, shapes, Flax modules, strings, flags) as JAX's tracers want them."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,3 +29,31 @@ def check_callable(fn: Any) -> None:
     """Refuse a result that was passed in place of its function."""
     if not callable(fn):
         raise TypeError(f"fn must be a function, got a value of type {type(fn).__name__}")
+
+
+def is_float(array: Any) -> bool:
+    """Whether `array` has a type that can be differentiated."""
+    return jax.dtypes.issubdtype(array.dtype, np.inexact)
+
+
+def _is_nnx(node: Any, kind: str) -> bool:
+    # Flax is never imported here: whoever holds one of its objects has imported it.
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), kind, ()))
+
+
+def _variables_and_leaves(tree: Any) -> list[Any]:
+    return jax.tree.leaves(tree, is_leaf=lambda node: _is_nnx(node, "Variable"))
+
+
+def learnable(tree: Any) -> list[bool]:
+    """For each array of `tree`, whether it gets a gradient: floats do, but not an NNX module's state."""
+    return [
+        is_float(array) and (_is_nnx(node, "Param") or not _is_nnx(node, "Variable"))
+        for node in _variables_and_leaves(tree)
+        for array in split_arrays(node)[0]
+    ]
+
+
+def nnx_variables(tree: Any) -> list[Any]:
+    """The NNX variables in `tree`, which a function may change in place."""
+    return [node for node in _variables_and_leaves(tree) if _is_nnx(node, "Variable")]
