@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 
 from memconv.names import LAYER_OUTPUT
 from memconv.symmetry.base import Shape, Symmetry, checked_free, group_size, widened
-from memconv.symmetry.shortcuts import FFT_FROM, Product, fft_product, folded_product
-from memconv.symmetry.structured import Circulant, Mirror, Toeplitz
+from memconv.symmetry.shortcuts import Product, block_product, fft_pays, fft_product, folded_product
+from memconv.symmetry.structured import Circulant, Mirror, Toeplitz, Transpose
 from memconv.window import Ints, Padding, Window, positive_integer, window_shape
 
 
@@ -141,8 +141,9 @@ def _tied_product(
     """`product(x, W)` by the cheapest route. Types are matched exactly: a subclass may expand in another way."""
     if type(symmetry) is Mirror and groups == 1 and symmetry.axes_of(shape)[-1] >= len(shape) - 2:
         return folded_product(product, widened(x), widened(free), symmetry, shape).astype(x.dtype)
-    is_large_real_matrix = len(shape) == 2 and min(shape) >= FFT_FROM and not jnp.iscomplexobj(x)
-    if (type(symmetry) is Circulant or type(symmetry) is Toeplitz) and is_large_real_matrix:
+    if type(symmetry) is Transpose and len(shape) == 2:
+        return block_product(product, widened(x), widened(free), symmetry).astype(x.dtype)
+    if (type(symmetry) is Circulant or type(symmetry) is Toeplitz) and fft_pays(x, symmetry, shape):
         return fft_product(widened(x), widened(free), symmetry, shape).astype(x.dtype)
     weight = jnp.asarray(symmetry.expand(widened(free), shape))
     if weight.shape != shape:

@@ -65,6 +65,8 @@ class Hashed(BuiltIn):
             flat = flat * np.uint32(length) + coordinate.astype(jnp.uint32)
         word = _scramble(flat * np.uint32(0x9E3779B1) + _scramble(jnp.uint32(self.seed)))
         buckets = lax.rem(word, np.uint32(self.size)).astype(jnp.int32)
+        # A CPU hashes in vectors only apart from the gather. A GPU does better with the two fused.
+        buckets = lax.platform_dependent(buckets, cpu=lax.optimization_barrier, default=lambda buckets: buckets)
         return free.at[buckets].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -1,5 +1,6 @@
 """Symmetries of a matrix's layout. They expand by flips, slices and reshapes, so their gradients need no scatter."""
 
+import abc
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -81,11 +82,15 @@ class Transpose(_OfMatrices):
         n, _ = self._matrix(shape, square=True)
         return (*shape[:-2], (n + 1) // 2, n // 2 * 2 + 1)
 
-    def _expand(self, free: jax.Array, shape: Shape) -> jax.Array:
-        first, second = (shape[-1] + 1) // 2, shape[-1] // 2
+    def blocks(self, free: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """`A`, `B` and `D`."""
+        first, second = free.shape[-2], free.shape[-1] // 2
         a = _from_lower_triangle(free[..., :first])
         d = _from_lower_triangle(free[..., :second, 1 : second + 1].mT)
-        b = free[..., second + 1 :]
+        return a, free[..., second + 1 :], d
+
+    def _expand(self, free: jax.Array, shape: Shape) -> jax.Array:
+        a, b, d = self.blocks(free)
         return jnp.block([[a, b], [b.mT, d]])
 
 
@@ -102,26 +107,35 @@ def _from_diagonals(values: jax.Array, rows: int, columns: int) -> jax.Array:
     return jnp.flip(shifted[..., :columns], -1)
 
 
+class _OfDiagonals(_OfMatrices):
+    @abc.abstractmethod
+    def diagonals(self, free: jax.Array) -> jax.Array:
+        """The value of each diagonal, from the top right corner to the bottom left one."""
+
+    def _expand(self, free: jax.Array, shape: Shape) -> jax.Array:
+        return _from_diagonals(self.diagonals(free), *shape[-2:])
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Toeplitz(_OfMatrices):
+class Toeplitz(_OfDiagonals):
     """Ties each diagonal of the last two axes: `W[i, j] = free[i − j + n − 1]` for `n` columns."""
 
     def _free_shape(self, shape: Shape) -> Shape:
         return (*shape[:-2], sum(self._matrix(shape, square=False)) - 1)
 
-    def _expand(self, free: jax.Array, shape: Shape) -> jax.Array:
-        return _from_diagonals(free, *shape[-2:])
+    def diagonals(self, free: jax.Array) -> jax.Array:
+        return free
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Circulant(_OfMatrices):
+class Circulant(_OfDiagonals):
     """Ties each wrapped diagonal of a square matrix: `W[i, j] = free[(i − j) mod n]`, so `free` is its first column."""
 
     def _free_shape(self, shape: Shape) -> Shape:
         self._matrix(shape, square=True)
         return shape[:-1]
 
-    def _expand(self, free: jax.Array, shape: Shape) -> jax.Array:
-        return _from_diagonals(jnp.concatenate([free[..., 1:], free], -1), *shape[-2:])
+    def diagonals(self, free: jax.Array) -> jax.Array:
+        return jnp.concatenate([free[..., 1:], free], -1)
