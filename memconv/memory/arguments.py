@@ -17,10 +17,11 @@ def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """The arrays in `tree`, and a function that rebuilds `tree` around others. Other leaves stay as they are."""
     leaves, structure = jax.tree.flatten(tree)
     others = {index: leaf for index, leaf in enumerate(leaves) if not is_array(leaf)}
+    count = len(leaves)
 
     def rebuild(arrays: Sequence[Any]) -> Any:
         given = iter(arrays)
-        return structure.unflatten(others[i] if i in others else next(given) for i in range(structure.num_leaves))
+        return jax.tree.unflatten(structure, [others[i] if i in others else next(given) for i in range(count)])
 
     return [leaf for leaf in leaves if is_array(leaf)], rebuild
 

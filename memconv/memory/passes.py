@@ -91,7 +91,7 @@ class Passes:
 
         program, shapes = jax.make_jaxpr(both, return_shape=True)(*arrays)
         graph = Graph(program)
-        (marker,), self.results, self.gradients = jax.tree.structure(shapes).unflatten(graph.outputs)
+        (marker,), self.results, self.gradients = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
         middle = graph.steps.index(marker.step)
         self.inputs, self.cotangents = graph.inputs, marker.step.outputs[1:]
         self.forward = graph.steps[:middle]

@@ -21,7 +21,7 @@ def _is_users(frame: Any) -> bool:
 
 def source_line(step: Step) -> str:
     """The innermost line outside installed libraries that led to `step`, as "file:line (function)"."""
-    tracebacks = [equation.source_info.traceback for equation in (step.equation, *reversed(step.calls))]
+    tracebacks: list[Any] = [equation.source_info.traceback for equation in (step.equation, *reversed(step.calls))]
     stacks = [traceback.frames for traceback in tracebacks if traceback]
     # JAX caches traces, so the frames above the start of an inner one may be those of some earlier call.
     current = [itertools.takewhile(lambda frame: "trace_to_jaxpr" not in frame.function_name, s) for s in stacks[:-1]]
