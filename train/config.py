@@ -1,0 +1,114 @@
+"""The keys of a config. `train.config_files` reads them from TOML files and the command line."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from memconv.models.spec import ModelSpec
+
+DIGITS = "sklearn:digits"
+MAX_SIDE = 8192
+MAX_BATCH = 2**20
+
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class DataConfig(_Section):
+    path: str = Field(
+        DIGITS,
+        min_length=1,
+        description="The data: a folder or a file, from the working folder, or the bundled digits.",
+    )
+    size: tuple[Side, Side] | None = Field(
+        None, description="Height and width that images are scaled and cropped to; one number means a square."
+    )
+    channels: int | None = Field(None, ge=1, le=1024, description="1 turns images grey and 3 into RGB.")
+    classes: int | None = Field(
+        None, ge=2, le=1_000_000, description="The number of classes. Data that disagree are refused."
+    )
+    class_names: tuple[str, ...] | str | None = Field(
+        None, description="Names for labels that are numbers: a list, or a text file with one name a line."
+    )
+    split: Literal["test", "validation"] = Field(
+        "test",
+        description="What is evaluated. `validation` holds out training examples and leaves the test split alone.",
+    )
+    held_out: float = Field(
+        0.2, gt=0, lt=1, description="The share of each class held out for validation, or if there is no test split."
+    )
+    crop_padding: int = Field(0, ge=0, le=MAX_SIDE, description="Training images move by up to this many pixels.")
+    flip: bool = Field(False, description="Whether half of the training images are mirrored left to right.")
+    resident_mb: float = Field(
+        1000, ge=0, description="Data of up to this many megabytes stay on the device. Larger sets stream."
+    )
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _square(cls, size: Any) -> Any:
+        return (size, size) if isinstance(size, int | float | str) else size
+
+
+class OptimizerConfig(_Section):
+    name: Literal["adamw", "sgd"] = Field("adamw", description="AdamW, or SGD with Nesterov momentum.")
+    learning_rate: float = Field(0.003, gt=0, description="The rate at the end of the warm-up.")
+    schedule: Literal["cosine", "constant"] = Field("cosine", description="`cosine` falls to 0 at the last step.")
+    warmup: float = Field(0.1, ge=0, lt=1, description="The share of all steps over which the rate rises linearly.")
+    momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum, or AdamW's first decay rate.")
+    weight_decay: float = Field(0.0, ge=0, description="Applies to weights, and never to templates, norms or biases.")
+
+
+class TrainConfig(_Section):
+    epochs: int = Field(10, ge=1, le=1_000_000, description="Passes over the training examples.")
+    batch_size: int = Field(128, ge=1, le=MAX_BATCH, description="Examples for each update, over all devices.")
+    accumulate: int = Field(
+        1, ge=1, description="Parts that a batch is run in, to save memory. Batch norm sees one part at a time."
+    )
+    label_smoothing: float = Field(0.0, ge=0, lt=1, description="The share of each label spread over all classes.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Fixes the initial weights, the order, the crops and the flips.")
+    checkpoint_steps: int = Field(
+        1000, ge=1, description="Steps between saves within an epoch. Each epoch ends in one."
+    )
+
+    @property
+    def part_size(self) -> int:
+        """The examples that go through the network at once."""
+        return self.batch_size // self.accumulate
+
+    @model_validator(mode="after")
+    def _parts_are_equal(self) -> Self:
+        if self.batch_size % self.accumulate:
+            raise ValueError(f"batch_size = {self.batch_size} must be a multiple of accumulate = {self.accumulate}")
+        return self
+
+
+class Config(_Section):
+    """Everything that decides a run's result."""
+
+    format: Literal[1] = Field(1, description="The version of the config format.")
+    data: DataConfig = DataConfig()
+    model: ModelSpec = ModelSpec()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+
+    def replace(self, **sections: dict[str, Any]) -> "Config":
+        """A checked copy with some keys changed, as in `config.replace(train={"batch_size": 64})`."""
+        table = self.model_dump()
+        return Config.model_validate(table | {name: table[name] | keys for name, keys in sections.items()})
+
+    def flat(self) -> dict[str, Any]:
+        """Each `section.key` and its value."""
+        table = self.model_dump(mode="json")
+        return {f"{section}.{key}": table[section][key] for section in SECTIONS for key in table[section]}
+
+
+SECTIONS: dict[str, type[BaseModel]] = {
+    "data": DataConfig,
+    "model": ModelSpec,
+    "optimizer": OptimizerConfig,
+    "train": TrainConfig,
+}
+FIELDS = {f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()}

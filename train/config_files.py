@@ -1,0 +1,174 @@
+"""Configs as TOML files and `section.key=value` overrides."""
+
+import json
+import re
+import tomllib
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pydantic
+from pydantic_core import ErrorDetails
+
+from train.config import FIELDS, SECTIONS, Config
+from train.errors import UserError, nearest
+from train.text import read_text
+
+DEFAULT = "digits"
+SHIPPED = Path(__file__).parent.parent / "configs"
+_COMMAND_LINE = "command line"
+
+
+class _Setting(NamedTuple):
+    value: Any
+    source: str
+
+
+def shipped_configs() -> dict[str, Path]:
+    """The configs that come with memconv, by name."""
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
+
+
+def load_config(name: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
+    """The config in the file `name`, or the shipped one of that name, with `section.key=value` overrides applied.
+
+    Raises:
+        UserError: with the file, the key and the nearest valid name.
+    """
+    return _validate(_read(_find(str(name or DEFAULT), Path()), ()), overrides)
+
+
+def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
+    return _validate({key: _Setting(value, "the run's config") for key, value in config.flat().items()}, overrides)
+
+
+def _validate(settings: dict[str, _Setting], overrides: Sequence[str]) -> Config:
+    settings = settings | dict(map(_parse_override, overrides))
+    table: dict[str, dict[str, Any]] = {}
+    for key, (value, source) in settings.items():
+        _check_key(key, value, source)
+        section, _, option = key.partition(".")
+        table.setdefault(section, {})[option] = value
+    try:
+        return Config.model_validate(table)
+    except pydantic.ValidationError as error:
+        raise UserError(_explain(error.errors()[0], settings)) from None
+
+
+def to_toml(config: Config) -> str:
+    """`config` as a file that `load_config` reads back."""
+    lines = [f"format = {config.format}"]
+    for section in SECTIONS:
+        values = getattr(config, section).model_dump(mode="json", exclude_none=True)
+        lines += ["", f"[{section}]", *(f"{key} = {as_toml(value)}" for key, value in values.items())]
+    return "\n".join(lines) + "\n"
+
+
+def as_toml(value: Any) -> str:
+    """A value as it is written in a config."""
+    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _find(name: str, folder: Path) -> Path:
+    """A shipped config's name means that config in every folder. Anything else is a path."""
+    shipped = shipped_configs()
+    own = folder / Path(name).expanduser()
+    if name in shipped:
+        return shipped[name]
+    for path in (own, Path(f"{own}.toml")):
+        if path.is_file():
+            return path
+    known = [*shipped, *(str(path) for path in own.parent.glob("*.toml"))]
+    raise UserError(
+        f"{name}: no such file or shipped config; did you mean {nearest(name.removeprefix('configs/'), known)}?"
+    )
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, _Setting]:
+    """The settings of a file, over those of the config that it extends."""
+    if path.resolve() in children:
+        raise UserError(f"{path}: extends itself")
+    table = _parse_toml(path)
+    if (version := table.pop("format", 1)) != 1:
+        raise UserError(f"{path}: format = {as_toml(version)}, but this memconv reads configs of format 1")
+    settings = {}
+    if "extends" in table:
+        children = (*children, path.resolve())
+        try:
+            parent = _find(str(table.pop("extends")), path.parent)
+        except UserError as error:
+            raise UserError(f"{path}: extends {error}") from None
+        settings = _read(parent, children)
+    for section, options in table.items():
+        keys = (
+            {f"{section}.{key}": v for key, v in options.items()} if isinstance(options, dict) else {section: options}
+        )
+        settings |= {key: _Setting(value, str(path)) for key, value in keys.items()}
+    return settings
+
+
+def _parse_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.rstrip().split("\n")[-1] if place is None else text.split("\n")[int(place[1]) - 1]
+        raise UserError(
+            f"{path}: not valid TOML: {error}: {line.strip()[:200]}\n"
+            "Write key = value, with text in straight quotes (single ones around a backslash), "
+            "true and false in lower case, and numbers such as 0.5."
+        ) from None
+
+
+def _types(annotation: Any) -> Iterator[Any]:
+    """`annotation` and everything inside it: classes, and the values of literals."""
+    yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _types(argument)
+
+
+def _parse_override(override: str) -> tuple[str, _Setting]:
+    """On a command line, text needs no quotes, a list needs no brackets, and `none` unsets a key."""
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals:
+        raise UserError(f"{_COMMAND_LINE}: {override!r} is not of the form section.key=value")
+    annotation = FIELDS[key].annotation if key in FIELDS else None
+    types = list(_types(annotation))
+    if text.lower() == "none" and type(None) in types:
+        return key, _Setting(None, _COMMAND_LINE)
+    is_list = typing.get_origin(annotation) is tuple or ("," in text and tuple in map(typing.get_origin, types))
+    try:
+        value = tomllib.loads(f"value = [{text}]" if is_list and text[:1] != "[" else f"value = {text}")["value"]
+    except ValueError:
+        value = [part.strip() for part in text.strip("[]").split(",")] if is_list else text
+    if str in types and not isinstance(value, str | list):
+        value = text
+    return key, _Setting(value, _COMMAND_LINE)
+
+
+def _check_key(key: str, value: Any, source: str) -> None:
+    if key not in FIELDS:
+        option = key.rpartition(".")[2].lower()
+        option = {"lr": "learning_rate"}.get(option, option)
+        namesakes = [valid for valid in FIELDS if valid.endswith(f".{option}")]
+        valid = namesakes or (FIELDS if "." in key else [*FIELDS, "extends", "format"])
+        raise UserError(f"{source}: unknown key {key}; did you mean {nearest(key, valid)}?")
+    # pydantic would read true as 1.
+    entries = value if isinstance(value, list) else [value]
+    if any(isinstance(entry, bool) for entry in entries) and bool not in _types(FIELDS[key].annotation):
+        raise UserError(f"{source}: {key} = {as_toml(value)}: this key does not take true or false")
+
+
+def _explain(error: ErrorDetails, settings: dict[str, _Setting]) -> str:
+    key = ".".join(map(str, error["loc"][:2]))
+    reason = error["msg"].removeprefix("Value error, ")
+    if key not in settings:  # Keys of one section that do not fit together.
+        section = error["loc"][0]
+        sources = dict.fromkeys(setting.source for name, setting in settings.items() if name.startswith(f"{section}."))
+        return f"{' and '.join(sources)}: in [{section}], {reason}"
+    value, source = settings[key]
+    message = f"{source}: {key} = {as_toml(value)}: {reason[0].lower()}{reason[1:]}"
+    choices = [choice for choice in _types(FIELDS[key].annotation) if isinstance(choice, str)]
+    return f'{message}; did you mean "{nearest(str(value), choices)}"?' if choices else message

@@ -1,0 +1,179 @@
+"""A data set of any format, checked, split and ready to train on."""
+
+import dataclasses
+import hashlib
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from memconv.models.images import Shape, conform
+from memconv.models.preprocessing import Preprocessing
+from train.config import DIGITS, Config
+from train.data import cifar, idx
+from train.data.batches import host_batches
+from train.data.bundles import ARCHIVES, read_bundle
+from train.data.folders import read_folder
+from train.data.labels import number_classes
+from train.data.npz import read_npz
+from train.data.source import ImageFiles, Source, Split, check_size
+from train.display import track
+from train.errors import UserError
+
+_PUBLISHED = re.compile(f"{idx.NAMES}|{cifar.NAMES}", re.IGNORECASE)
+_CHUNK_BYTES = 2**22
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Two splits of one shape, with labels that count from 0.
+
+    Attributes:
+        fingerprint: changes when the examples or their labels do. Of image files, it covers names and sizes.
+        has_own_test: whether the data came with a test split.
+        resident: whether the splits are arrays small enough to stay on the device.
+    """
+
+    train: Split
+    test: Split
+    class_names: tuple[str, ...]
+    black: float
+    white: float
+    fingerprint: str
+    has_own_test: bool
+    resident: bool
+    notes: Sequence[str]
+
+    @property
+    def shape(self) -> Shape:
+        _, height, width, channels = self.train.images.shape
+        return height, width, channels
+
+    @property
+    def device_bytes(self) -> int:
+        """What the images take on each device."""
+        return self.train.images.nbytes + self.test.images.nbytes if self.resident else 0
+
+    def pin(self, config: Config) -> Config:
+        """`config`, with the shape and the number of classes that these data have."""
+        return config.replace(
+            data={"size": self.shape[:2], "channels": self.shape[2], "classes": len(self.class_names)}
+        )
+
+    def decoded(self) -> "Dataset":
+        """The data set with its image files read into arrays, if it is small enough."""
+        if not self.resident or not isinstance(self.train.images, ImageFiles):
+            return self
+        train, test = (
+            dataclasses.replace(split, images=np.concatenate(list(_chunks(split)))) for split in (self.train, self.test)
+        )
+        return dataclasses.replace(self, train=train, test=test)
+
+    def measure(self) -> Preprocessing:
+        """The training images' statistics. It reads both splits, so that a damaged file is found before training."""
+        origin = np.asarray(self.train.images[0], np.float64).mean(axis=(0, 1))  # Keeps the variance exact far from 0.
+        sums = np.zeros((2, self.shape[2]))
+        for chunk in _chunks(self.train):
+            planes = np.ascontiguousarray(chunk.reshape(-1, self.shape[2]).T) - origin[:, None]
+            sums += planes.sum(axis=1), np.square(planes).sum(axis=1)
+        for _ in _chunks(self.test):
+            pass
+        mean, square = sums / math.prod(self.train.images.shape[:3])
+        std = np.sqrt(np.maximum(square - mean**2, 0))
+        mean, std = (origin + mean).tolist(), np.where(std > 0, std, 1).tolist()
+        return Preprocessing(shape=self.shape, black=self.black, white=self.white, mean=mean, std=std)
+
+
+def open_dataset(config: Config) -> Dataset:
+    """The data that `config.data` names. Image files are listed, and not yet decoded."""
+    data = config.data
+    source = _digits() if data.path == DIGITS else _read(Path(data.path).expanduser(), config)
+    splits, class_names = number_classes(source, data)
+    train, *others = _one_shape(splits, config)
+    fingerprint = _fingerprint(*splits)
+    train, test = (train, others[0]) if others else _hold_out(train, data.held_out)
+    if data.split == "validation":
+        train, test = _hold_out(train, data.held_out)
+    resident = train.images.nbytes + test.images.nbytes <= data.resident_mb * 1e6
+    return Dataset(
+        train, test, class_names, source.black, source.white, fingerprint, bool(others), resident, source.notes
+    )
+
+
+def _digits() -> Source:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    return Source(Split(digits.images[..., None].astype(np.uint8), digits.target, DIGITS), None, white=16)
+
+
+def _read(path: Path, config: Config) -> Source:
+    if not path.exists():
+        raise UserError(f"data.path = {str(path)!r}: no such file or folder; name your data with data.path=PATH")
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return read_npz(path)
+    if path.is_file() and _PUBLISHED.fullmatch(path.name):
+        return _read(path.parent, config)
+    if not path.is_dir() and not path.name.lower().endswith(ARCHIVES):
+        raise UserError(f"{path}: data.path must be a folder, an .npz file, or an archive of IDX or CIFAR files")
+    if members := read_bundle(path, _PUBLISHED):
+        is_idx = any(name.endswith(("-images", "-labels")) for name in members)
+        return idx.read_idx(path, members) if is_idx else cifar.read_cifar(path, members)
+    if not path.is_dir():
+        raise UserError(f"{path}: holds no IDX or CIFAR files. Unpack an archive of images, and name its folder")
+    entries = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
+    packed = [entry for entry in entries if entry.name.lower().endswith((*ARCHIVES, ".npz"))]
+    if len(packed) == 1 and not any(map(Path.is_dir, entries)):
+        return _read(packed[0], config)
+    return read_folder(path, config)
+
+
+def _one_shape(splits: Sequence[Split], config: Config) -> Sequence[Split]:
+    data, shapes = config.data, [split.images.shape[1:] for split in splits]
+    if isinstance(splits[0].images, ImageFiles):
+        return splits
+    if shapes[0] != shapes[-1] and not (data.size and (data.channels or shapes[0][2] == shapes[-1][2])):
+        raise UserError(f"{data.path}: its training images have shape {shapes[0]}, but its test images {shapes[-1]}")
+    if len({split.images.dtype for split in splits}) > 1:
+        raise UserError(f"{data.path}: one split's images are uint8 and the other's are not, so their units may differ")
+    height, width = data.size or shapes[0][:2]
+    shape = (height, width, data.channels or shapes[0][2])
+    check_size(f"{data.path} at {shape}", sum(map(len, splits)) * math.prod(shape) * splits[0].images.dtype.itemsize)
+    try:
+        return [dataclasses.replace(split, images=conform(np.asarray(split.images), shape)) for split in splits]
+    except ValueError as error:
+        raise UserError(f"{data.path}: {error}, as data.channels asks") from None
+
+
+def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
+    """The same share of each class. The choice is the same for every seed, machine and release."""
+    ranks = [hashlib.sha256(str(index).encode()).digest() for index in range(len(split))]
+    order = np.lexsort((np.array(ranks), split.labels))
+    held = np.zeros(len(split), bool)
+    for members in np.split(order, np.flatnonzero(np.diff(split.labels[order])) + 1):
+        held[members[: min(max(round(share * len(members)), 1), len(members) - 1)]] = True
+    if not held.any():
+        raise UserError(f"{split.origin}: has one example of each class, so none can be held out for testing")
+    return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
+
+
+def _fingerprint(*splits: Split) -> str:
+    digest = hashlib.sha256()
+    for split in splits:
+        digest.update(split.labels.astype("<i4").tobytes())
+        if isinstance(split.images, ImageFiles):
+            digest.update(ascii([(path.name, path.stat().st_size) for path in split.images.paths]).encode())
+        else:
+            digest.update(np.ascontiguousarray(split.images).data)
+    return digest.hexdigest()
+
+
+def _chunks(split: Split) -> Iterator[np.ndarray]:
+    images = split.images
+    count = max(_CHUNK_BYTES // math.prod(images.shape[1:]), 1)
+    if isinstance(images, np.ndarray):
+        return (images[start : start + count] for start in range(0, len(split), count))
+    batches = host_batches(split, np.arange(len(split)), count)
+    return (chunk for chunk, _ in track(batches, "Reading images", total=math.ceil(len(split) / count)))

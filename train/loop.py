@@ -1,0 +1,155 @@
+"""The training loop: compiled steps, an evaluation after each epoch, and checkpoints."""
+
+import collections
+import math
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from memconv.memory.report import MemoryReport
+from memconv.models.run_format import RunRecord
+from train.config import Config
+from train.data.batches import Feeder, training_order
+from train.data.dataset import Dataset
+from train.devices import Devices, from_first, together
+from train.display import say, track
+from train.errors import AgreedError
+from train.evaluation import evaluate, make_scorer
+from train.fit import does_not_fit
+from train.planning import is_out_of_memory
+from train.run_folder import Progress, RunFolder
+from train.step import Training
+
+# The host reads each loss this many steps late, so that the device never waits for it.
+_STEPS_AHEAD = 4
+
+
+def steps_per_epoch(config: Config, dataset: Dataset) -> int:
+    return math.ceil(len(dataset.train) / config.train.batch_size)
+
+
+class Loop:
+    """Takes a run from `progress` to its last step. Only the first process has a folder."""
+
+    def __init__(
+        self,
+        config: Config,
+        record: RunRecord,
+        dataset: Dataset,
+        devices: Devices,
+        folder: RunFolder | None,
+        progress: Progress,
+    ) -> None:
+        self.config, self.dataset, self.devices = dataset.pin(config), dataset, devices
+        self.folder, self.progress = folder, progress
+        self.epoch_steps = steps_per_epoch(config, dataset)
+        self.steps = self.epoch_steps * config.train.epochs
+        self.training = Training(config, record.preprocessing, len(record.class_names), self.steps)
+
+    def compile(self, memory_limit: int | None) -> None:
+        """Compile the step from shapes alone, and refuse it if its plan is more than a device has."""
+        started, training, devices = time.perf_counter(), self.training, self.devices
+        state = _placed(training.abstract_state, devices.replicated)
+        dtype, options = self.dataset.train.images.dtype, self.config.train
+        batch, part = (
+            _placed(training.abstract_batch(size, dtype), devices.sharded)
+            for size in (options.batch_size, options.part_size)
+        )
+        limit = None if memory_limit is None else memory_limit - self.dataset.device_bytes
+        report = None
+        try:
+            with jax.set_mesh(devices.mesh):
+                step = jax.jit(training.step, donate_argnums=0, out_shardings=devices.replicated)
+                self._step = step.lower(state, *batch).compile()
+            report = MemoryReport.from_compiled(self._step)
+        except jax.errors.JaxRuntimeError as error:
+            if limit is None or not is_out_of_memory(error):
+                raise
+        if limit is not None and (report is None or report.peak_bytes > limit):
+            raise does_not_fit(self.config, devices.count, report and report.peak_bytes, limit)
+        assert report
+        with jax.set_mesh(devices.mesh):
+            self._scorer = make_scorer(training.logits, devices).lower(state, *part).compile()
+        self.progress.memory = {"temp_bytes": report.temp_bytes, "peak_bytes": report.peak_bytes}
+        self.progress.compile_seconds = time.perf_counter() - started
+
+    def run(self) -> None:
+        options, progress = self.config.train, self.progress
+        self._state = self._restore() if progress.step else self._initialize()
+        train, test = (
+            Feeder(split, self.devices, self.dataset.resident) for split in (self.dataset.train, self.dataset.test)
+        )
+        while progress.step < self.steps:
+            epoch, done = divmod(progress.step, self.epoch_steps)
+            order = training_order(len(self.dataset.train), options.batch_size, options.seed, epoch)
+            stretch = order[done : done + options.checkpoint_steps]
+            title = f"Epoch {epoch + 1}/{options.epochs}"
+            self._take_steps(track(train.batches(stretch), title, total=self.epoch_steps, completed=done))
+            if ends_epoch := progress.step % self.epoch_steps == 0:
+                self._end_epoch(test, title)
+            self._save(ends_epoch)
+
+    def _initialize(self) -> Any:
+        return jax.jit(self.training.first_state, out_shardings=self.devices.replicated)()
+
+    def _restore(self) -> Any:
+        like = self.training.abstract_state
+        with together():
+            state = (
+                self.folder.restore(like) if self.folder else jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), like)
+            )
+        return self.devices.replicate(from_first(state))
+
+    def _take_steps(self, batches: Any) -> None:
+        started, first_step = time.perf_counter(), self.progress.step
+        unread: collections.deque[jax.Array] = collections.deque()
+        for images, labels in batches:
+            self._state, loss = self._step(self._state, images, labels)
+            unread.append(loss)
+            if len(unread) > _STEPS_AHEAD:
+                self._count(unread.popleft())
+        for loss in unread:
+            self._count(loss)
+        self.progress.step_seconds = (time.perf_counter() - started) / (self.progress.step - first_step)
+
+    def _count(self, loss: jax.Array) -> None:
+        self.progress.step += 1
+        self.progress.loss_sum += float(loss)
+        self._require_finite("the loss", self.progress.loss_sum)
+
+    def _end_epoch(self, test: Feeder, title: str) -> None:
+        progress = self.progress
+        score = evaluate(self._scorer, self._state, test, self.config.train.part_size)
+        self._require_finite("the test loss", score.loss)
+        loss, progress.loss_sum = progress.loss_sum / self.epoch_steps, 0
+        progress.metrics.append(
+            {
+                "epoch": progress.step // self.epoch_steps,
+                "step": progress.step,
+                "train_loss": loss,
+                "test_loss": score.loss,
+                "test_accuracy": score.accuracy,
+            }
+        )
+        split = self.config.data.split
+        say(f"{title}: train loss {loss:.4f}, {split} loss {score.loss:.4f}, {split} accuracy {score.accuracy:.2%}")
+
+    def _save(self, ends_epoch: bool) -> None:
+        arrays = jax.tree.map(np.array, jax.device_get(self._state))  # Copies: the next step reuses the buffers.
+        for array in jax.tree.leaves(arrays):
+            self._require_finite("a weight or a statistic", array)
+        if self.folder:
+            self.folder.save(arrays, self.progress, ends_epoch=ends_epoch)
+
+    def _require_finite(self, what: str, value: Any) -> None:
+        if not np.isfinite(value).all():
+            raise AgreedError(
+                f"{what} is not finite at step {self.progress.step}, so the run has stopped, and nothing from after its "
+                "last good checkpoint was saved. Try a lower optimizer.learning_rate, with another --out"
+            )
+
+
+def _placed(shapes: Any, sharding: jax.sharding.Sharding) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes)

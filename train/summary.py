@@ -1,0 +1,61 @@
+"""What a finished run shows: its accuracy, its times, and its memory beside two other networks'."""
+
+import contextlib
+import json
+from typing import Any
+
+from memconv.memory.tables import format_bytes, make_table
+from train.config import Config
+from train.devices import Devices
+from train.display import console, say
+from train.fit import per_device
+from train.planning import ordinary_twin, plain_twin, plan_if_possible
+from train.run_folder import SUMMARY, Progress, RunFolder
+
+
+def summarize(folder: RunFolder, config: Config, examples: int, devices: Devices, progress: Progress) -> None:
+    """Show the summary, after writing it to the folder if it is not there yet."""
+    summary = None
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        summary = json.loads((folder.path / SUMMARY).read_bytes())
+    if summary is None:
+        summary = {
+            "split": config.data.split,
+            "examples": examples,
+            "accuracy": progress.metrics[-1]["test_accuracy"],
+            "step_seconds": progress.step_seconds,
+            "compile_seconds": progress.compile_seconds,
+            "devices": str(devices),
+            "batch_size": config.train.batch_size,
+            "memory": {f"this run ({config.model.conv})": progress.memory} | _twins(per_device(config, devices.count)),
+        }
+        folder.write(SUMMARY, json.dumps(summary, indent=2) + "\n")
+    _show(summary, folder)
+
+
+def _twins(config: Config) -> dict[str, dict[str, int | None]]:
+    if config.model.conv == "ordinary":
+        return {}
+    say("Compiling the plain formula and an ordinary convolution, to compare their memory")
+    twins = {"plain formula": plain_twin(config), "ordinary convolution": ordinary_twin(config)}
+    plans = {name: plan_if_possible(twin) for name, twin in twins.items()}
+    return {
+        name: {key: plan and getattr(plan, key) for key in ("temp_bytes", "peak_bytes")} for name, plan in plans.items()
+    }
+
+
+def _show(summary: dict[str, Any], folder: RunFolder) -> None:
+    accuracy, examples = summary["accuracy"], summary["examples"]
+    figures = {
+        f"{summary['split']} accuracy": f"{accuracy:.2%} ({round(accuracy * examples):,} of {examples:,})",
+        "step time": f"{summary['step_seconds'] * 1000:,.1f} ms (batch {summary['batch_size']} on {summary['devices']})",
+        "compile time": f"{summary['compile_seconds']:.1f} s",
+        "run folder": str(folder.path),
+    }
+    terminal = console()
+    for name, figure in figures.items():
+        terminal.print(f"{name:<20}{figure}", soft_wrap=True)
+    rows = [(name, *map(format_bytes, plan.values())) for name, plan in summary["memory"].items()]
+    headings = ("network", "temporaries", "peak")
+    terminal.print()
+    terminal.print(make_table(headings, rows, title="Memory of one step, from XLA's plan", numeric=headings[1:]))
