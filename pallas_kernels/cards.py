@@ -1,0 +1,51 @@
+"""Which GPU a program is being traced for, and whether the kernels run on it."""
+
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+
+_OLDEST_JAX = (0, 11, 2)
+# On 7.5 Mosaic aborts the process, and on 12.0 it fails to compile.
+_CAPABILITIES = ("8.0", "8.6", "8.9", "9.0", "10.0")
+# An abstract device has only a name. The first pattern that matches gives its compute capability.
+_NAMES = {
+    r"\bG?B[12]00\b": "10.0",
+    r"\b(G?H[128]00|H20)\b": "9.0",
+    r"\b(L4|L20|L40S?|Ada)\b|GeForce RTX 40": "8.9",
+    r"\b(A[18]00|A30)\b": "8.0",
+    r"\b(A2|A10G?|A16|A40)\b|RTX A[2-6]\d00|GeForce RTX 30": "8.6",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    name: str = "NVIDIA H100"
+    capability: str | None = "9.0"
+    multiprocessors: int = 132
+
+
+def current_card() -> Card:
+    """The abstract mesh's GPU, else the attached one, else an H100."""
+    attached = jax.local_devices()[0]
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    if device is not None and device.device_kind not in ("cpu", attached.device_kind):
+        capability = next((value for name, value in _NAMES.items() if re.search(name, device.device_kind)), None)
+        return Card(device.device_kind, capability, device.num_cores or Card.multiprocessors)
+    if attached.platform == "gpu":
+        return Card(attached.device_kind, attached.compute_capability, attached.core_count)
+    return Card()
+
+
+def why_unsupported(card: Card, dtype: jnp.dtype) -> str | None:
+    """Why the kernels cannot run on `card` in `dtype`, or None if they can."""
+    if jax.__version_info__ < _OLDEST_JAX:
+        return (
+            f"the kernels need jax {'.'.join(map(str, _OLDEST_JAX))} and Python 3.12, and this is jax {jax.__version__}"
+        )
+    if card.capability not in _CAPABILITIES:
+        return f"the kernels need a compute capability in {_CAPABILITIES}, and {card.name}'s is {card.capability or 'unknown'}"
+    if dtype == jnp.float64:
+        return "the kernels sum in float32, and an argument is float64"
+    return None

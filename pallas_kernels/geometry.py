@@ -1,0 +1,46 @@
+"""A convolution's geometry, as offsets into flat arrays."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """Along each axis, tap k of position p reads the input at p·stride + k·dilation − low_pad, or 0 outside it."""
+
+    window: Shape
+    input_shape: Shape
+    output_shape: Shape
+    strides: Shape
+    dilation: Shape
+    low_pads: Shape
+    groups: int
+
+
+def pitches(shape: Sequence[int]) -> Shape:
+    """The distance between neighbours along each axis of a flattened array."""
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def offset_of(index: jax.Array, counts: Sequence[int], steps: Sequence[int]) -> jax.Array:
+    """Σ digit·step, over the digits that `index` has as a flat index into an array of shape `counts`."""
+    digits = zip(counts, pitches(counts), steps, strict=True)
+    return sum((lax.rem(lax.div(index, pitch), n) * step for n, pitch, step in digits if n > 1), jnp.int32(0))
+
+
+def fitted(a: jax.Array, shape: Sequence[int], low: Sequence[int] | None = None) -> jax.Array:
+    """`a`, moved up by `low`, then filled with zeros or cropped to `shape`."""
+    widths = [(lo, want - have - lo, 0) for lo, want, have in zip(low or [0] * a.ndim, shape, a.shape, strict=True)]
+    return lax.pad(a, jnp.zeros((), a.dtype), widths)
+
+
+def in_groups(a: jax.Array, groups: int) -> jax.Array:
+    """`(..., C)` to `(..., groups, C // groups)`."""
+    return a.reshape(*a.shape[:-1], groups, -1)
