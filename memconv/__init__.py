@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from memconv.memory.report import memory_report as memory_report
+
 _HOMES = {
     "similarity_conv": "similarity", "distance_conv": "distance", "best_match": "distance", "adder_conv": "adder",
     "mex_pool": "mex", "symmetric_dense": "symmetric", "symmetric_conv": "symmetric", "accumulate": "loops",

@@ -154,9 +154,24 @@ class Window:
             (n - span) // s + 1 for n, span, s in zip(self.padded_shape, self.spans, self.strides, strict=True)
         )
 
+    @property
+    def low_pads(self) -> tuple[int, ...]:
+        return tuple(lo for lo, _ in self.pads)
+
+    def batch_rank(self, x: jax.Array) -> int:
+        """How many of the axes of `x` are batch axes."""
+        return x.ndim - self.rank - 1
+
+    def first_rows(self, rows: int) -> "Window":
+        """The windows of the first `rows` positions of the first axis, which must have no padding if that cuts it."""
+        if rows == self.output_shape[0]:
+            return self
+        height = (rows - 1) * self.strides[0] + self.spans[0]
+        return dataclasses.replace(self, input_shape=(height, *self.input_shape[1:]))
+
     def pad(self, x: jax.Array) -> jax.Array:
         """`(*batch, *spatial, C)` with its padding written out. A negative width crops."""
-        widths = [(0, 0)] * (x.ndim - self.rank - 1) + [*self.pads, (0, 0)]
+        widths = [(0, 0)] * self.batch_rank(x) + [*self.pads, (0, 0)]
         if self.mode != "constant":
             return jnp.pad(x, widths, mode=self.mode)
         return lax.pad(x, jnp.zeros((), x.dtype), [(lo, hi, 0) for lo, hi in widths])

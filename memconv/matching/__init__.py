@@ -1,0 +1,1 @@
+"""What `distance_conv` adds to the contraction: roots, z-normalisation, ragged batches and reductions."""

@@ -1,0 +1,87 @@
+"""The distance between each window and each filter."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from memconv.contraction.backend import Backend
+from memconv.contraction.convolve import convolve
+from memconv.contraction.metrics import Metric
+from memconv.contraction.patches import patches
+from memconv.contraction.sums import summing_dtype
+from memconv.window import Window
+
+
+@dataclasses.dataclass(frozen=True)
+class Distance:
+    """Σ metric(x − kernel), or its square root, optionally between z-normalised windows and filters."""
+
+    metric: Metric
+    root: bool
+    normalize: bool
+    backend: Backend
+
+    @property
+    def plain(self) -> bool:
+        return self.backend.implementation == "reference"
+
+    def filters(self, kernel: jax.Array) -> jax.Array:
+        """`kernel` as `sums` and `between` take it."""
+        if not self.normalize:
+            return kernel
+        return z_normalized(kernel.reshape(-1, *kernel.shape[-2:]), 0).reshape(kernel.shape)
+
+    def sums(self, window: Window, x: jax.Array, filters: jax.Array, dtype: jnp.dtype | None = None) -> jax.Array:
+        """`(N, *positions, F)`, before the root. With `normalize`, this writes out every window of `x`."""
+        if self.normalize:
+            x = lax.collapse(z_normalized(patches(x, window), -2), window.rank + 1)
+            filters = filters.reshape(*(1,) * window.rank, -1, filters.shape[-1])
+            window = Window.of(x.shape, filters.shape, feature_group_count=window.groups)
+        return convolve(self.metric, window, self.backend, dtype or summing_dtype(x, filters), x, filters)
+
+    def finish(self, sums: jax.Array) -> jax.Array:
+        if not self.root:
+            return sums
+        return _root(sums) if self.plain else _lean_root(sums)
+
+    def between(self, windows: jax.Array, filters: jax.Array) -> jax.Array:
+        """The distance from each filter to its own window; `windows` is `(taps, C, F)`."""
+        windows = windows.astype(summing_dtype(windows, filters))
+        windows = z_normalized(windows, 0) if self.normalize else windows
+        return self.finish(
+            self.metric.value(windows - filters.reshape(windows.shape).astype(windows.dtype)).sum((0, 1))
+        )
+
+    def width(self, window: Window, filters: jax.Array) -> int:
+        """The most elements that `sums` holds in one array for each position."""
+        return max(filters.shape[-1], window.groups * math.prod(filters.shape[:-1]) if self.normalize else 1)
+
+
+def z_normalized(a: jax.Array, axis: int) -> jax.Array:
+    """Mean 0 and population deviation 1 along `axis`; zeros where `a` is constant along it."""
+    a, axis = a.astype(summing_dtype(a)), axis % a.ndim
+    # Neither shift nor scale changes the result. The shift is exact on data far from zero, where a mean is not, and
+    # leaves exact zeros of a constant; after the scale, no square overflows or vanishes.
+    a = a - lax.stop_gradient(lax.index_in_dim(a, 0, axis))
+    largest = lax.stop_gradient(jnp.abs(a).max(axis, keepdims=True))
+    constant = largest == 0
+    a = a / jnp.where(constant, 1, largest)
+    a = a - a.mean(axis, keepdims=True)
+    return a * jnp.where(constant, 0, lax.rsqrt(jnp.where(constant, 1, (a * a).mean(axis, keepdims=True))))
+
+
+def _root(sums: jax.Array) -> jax.Array:
+    """A square root whose derivative at 0 is 0."""
+    return jnp.where(sums == 0, 0, jnp.sqrt(jnp.where(sums == 0, 1, sums)))
+
+
+def _root_gradient(root: jax.Array, g: jax.Array) -> tuple[jax.Array]:
+    return (jnp.where(root == 0, 0, g / (2 * jnp.where(root == 0, 1, root))),)
+
+
+# The same, keeping only its result for the backward pass.
+_lean_root = jax.custom_vjp(_root)
+_lean_root.defvjp(lambda sums: (_root(sums),) * 2, _root_gradient)

@@ -1,0 +1,63 @@
+"""The distance from each filter to one chosen window: all that the backward pass of a minimum has to visit."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from memconv.contraction.blocks import even_share
+from memconv.contraction.sums import summing_dtype
+from memconv.matching.distances import Distance
+from memconv.matching.pieces import PIECE
+from memconv.window import Window
+
+
+def winning_distances(
+    distance: Distance, window: Window, x: jax.Array, filters: jax.Array, positions: jax.Array
+) -> jax.Array:
+    """`(N, F)`: the distance of each filter at its flat output position in `positions`. `x` is padded already."""
+    channels, features = filters.shape[-2:]
+    pitches = [math.prod(x.shape[axis + 2 :]) for axis in range(window.rank)]
+    taps = (np.array(list(np.ndindex(window.shape))) @ np.multiply(pitches, window.dilation)).astype(np.int32)
+
+    def one_example(example: tuple[jax.Array, jax.Array]) -> jax.Array:
+        x, positions = example
+        corners = zip(jnp.unravel_index(positions, window.output_shape), window.strides, pitches, strict=True)
+        starts = jnp.arange(features) // (features // window.groups) * channels + sum(p * s * n for p, s, n in corners)
+        index = (taps[:, None] + jnp.arange(channels)[None])[..., None] + starts[None, None]
+        x = x.ravel().astype(summing_dtype(x))
+        return distance.between(x[index] if distance.plain else _take(x.size, x, index), filters)
+
+    examples = even_share(len(x), PIECE // filters.size) if len(x) else 0
+    if distance.plain or examples == len(x):
+        return jax.vmap(jax.checkpoint(one_example))((x, positions))
+    return lax.map(jax.checkpoint(one_example, prevent_cse=False), (x, positions), batch_size=examples)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _take(size: int, x: jax.Array, index: jax.Array) -> jax.Array:
+    """`x[index]`, with a gradient that has the same bits on every run."""
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _add_in_order(size: int, index: jax.Array, values: jax.Array) -> jax.Array:
+    """A scatter-add for a GPU, whose own adds repeated indices in whatever order its threads arrive."""
+    index, values = lax.sort((index, values), is_stable=True)
+    _, totals = lax.associative_scan(lambda a, b: (b[0], jnp.where(a[0] == b[0], a[1] + b[1], b[1])), (index, values))
+    last = index != jnp.append(index[1:], size)
+    return jnp.zeros_like(values, shape=size).at[jnp.where(last, index, size)].set(totals, mode="drop")
+
+
+def _put(size: int, index: jax.Array, g: jax.Array) -> tuple[jax.Array, None]:
+    def add(index: jax.Array, values: jax.Array) -> jax.Array:
+        zeros = jnp.zeros_like(values, shape=size)
+        return zeros.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    in_order = functools.partial(_add_in_order, size)
+    return lax.platform_dependent(index.ravel(), g.ravel(), cuda=in_order, rocm=in_order, default=add), None
+
+
+_take.defvjp(lambda size, x, index: (_take.fun(size, x, index), index), _put)

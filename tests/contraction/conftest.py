@@ -1,0 +1,37 @@
+"""Runs a test once for each implementation. Without a GPU, the real kernels run in interpret mode."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from pallas_kernels.cards import current_card, why_unsupported
+
+
+@pytest.fixture
+def kernels():
+    if reason := why_unsupported(current_card(), jnp.float32):
+        pytest.skip(reason)
+    if jax.default_backend() == "gpu":
+        yield
+        return
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    # Memory that no kernel wrote reads as NaN, and a read out of bounds raises.
+    with plgpu.force_gpu_interpret_mode(
+        plgpu.InterpretGPUParams(uninitialized_memory="nan", out_of_bounds_reads="raise")
+    ):
+        yield
+
+
+@pytest.fixture(params=["reference", "xla", "pallas"])
+def implementation(request):
+    if request.param == "pallas":
+        request.getfixturevalue("kernels")
+    return request.param
+
+
+@pytest.fixture(params=["xla", "pallas"])
+def fused(request):
+    if request.param == "pallas":
+        request.getfixturevalue("kernels")
+    return request.param
