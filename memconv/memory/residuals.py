@@ -75,7 +75,8 @@ class SavedResiduals(ShownAsTable, Sequence[Residual]):
         """XLA's plan for the forward and backward pass together, compiled on first use."""
         return self._make_plan()
 
-    def _summary(self) -> str:
+    def summary(self) -> str:
+        """The count and the plan, in two lines."""
         count = f"Kept: {format_bytes(self.total_bytes)}, or {format_bytes(self.activation_bytes)} without arguments."
         try:
             plan = self.plan
@@ -101,7 +102,7 @@ class SavedResiduals(ShownAsTable, Sequence[Residual]):
             cells.append((format_bytes(sum(row.nbytes for row in rest)), f"{len(rest)} more", "", "", ""))
         headings = ("size", "array", "from", "layer", "line")
         title = "Kept for the backward pass, before XLA optimises"
-        return make_table(headings, cells, title=title, caption=self._summary(), numeric=("size",))
+        return make_table(headings, cells, title=title, caption=self.summary(), numeric=("size",))
 
     def __rich__(self) -> "Table":
         return self.table()

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from memconv.memory import plugin
 from memconv.memory.arguments import check_callable, is_array, split_arrays
@@ -122,7 +122,7 @@ def _placed(leaf: Any, target: str, mesh: Mesh | None) -> Any:
         return leaf
     sharding: jax.sharding.Sharding
     if mesh is None:
-        sharding = SingleDeviceSharding(target_devices(target)[0])
+        sharding = jax.sharding.make_single_device_sharding(target_devices(target)[0])
     else:
         own = _named_sharding(leaf)
         sharding = NamedSharding(mesh, own.spec if own else PartitionSpec())
