@@ -1,0 +1,1 @@
+"""Times memconv beside what a user would pick instead. Run `python -m benchmarks --help`."""
