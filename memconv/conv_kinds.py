@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-import memconv
+from memconv.adder import adder_conv
 from memconv.conv_layer import ConvLayer, Initializer, Parameters, ParameterSpec
+from memconv.distance import distance_conv
+from memconv.similarity import similarity_conv
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -32,7 +34,7 @@ class Similarity(ConvLayer):
         weights = params["kernel"]
         if self.mask is not None:
             weights = weights * jnp.asarray(self.mask, weights.dtype)
-        return memconv.similarity_conv(
+        return similarity_conv(
             x, params["templates"], weights, metric=self.metric, implementation=self.implementation, **options
         )
 
@@ -52,7 +54,7 @@ class Distance(ConvLayer):
         if options["lengths"] is not None and max(self._input_dilation()) > 1:
             raise ValueError(f"lengths cannot be combined with input_dilation={self.input_dilation!r}")
         own = {field.name: getattr(self, field.name) for field in dataclasses.fields(Distance)}
-        return memconv.distance_conv(x, params["kernel"], **own, **options)
+        return distance_conv(x, params["kernel"], **own, **options)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -63,4 +65,4 @@ class Adder(ConvLayer):
     implementation: str = "auto"
 
     def _convolve(self, x: jax.Array, params: Parameters, **options: Any) -> jax.Array:
-        return memconv.adder_conv(x, params["kernel"], eta=self.eta, implementation=self.implementation, **options)
+        return adder_conv(x, params["kernel"], eta=self.eta, implementation=self.implementation, **options)

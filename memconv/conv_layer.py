@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from memconv.window import Ints, Padding, Window, per_axis, positive_integer, window_shape
+from memconv.window import Ints, Padding, Window, is_integer, per_axis, positive_integer, window_shape
 
 Initializer = Callable[..., Any]
 Parameters = dict[str, jax.Array]
@@ -79,7 +79,13 @@ class ConvLayer:
                 f"and the {out_features} output features"
             )
         shape = (*window, in_features // groups, out_features)
-        Window.of((*(_LONG_AXIS for _ in window), in_features), shape, **self._window_options())
+        try:
+            Window.of((*(_LONG_AXIS for _ in window), in_features), shape, **self._window_options())
+        except ValueError as error:
+            if not is_integer(self.kernel_size):
+                raise
+            hint = f"An integer kernel_size means a 1-D window; for images use kernel_size={window * 2}"
+            raise ValueError(f"{error}. {hint}") from None
         if max(self._input_dilation()) > 1 and isinstance(self.padding, str):
             raise ValueError(
                 f"input_dilation={self.input_dilation!r} needs padding as numbers, as in Flax's Conv, "

@@ -11,7 +11,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from memconv import arguments
 from memconv import window as geometry
+from memconv.contraction.sums import summing_dtype
 from memconv.window import Ints, Padding, Window
 
 # Below this, (eᵘ − 1)/u and log(1 + u)/u are summed as series: their quotients' derivatives cancel near 0.
@@ -47,17 +49,13 @@ def mex_pool(
     >>> [mex_pool(x, 2, beta=beta, strides=2)[:, 0].tolist() for beta in (-jnp.inf, 0.0, jnp.inf)]
     [[1.0, 2.0], [2.0, 5.0], [3.0, 8.0]]
     """
-    if beta is None or isinstance(beta, str):
-        raise TypeError(f"beta must be a number or an array, got beta={beta!r}")
-    x, beta = jnp.asarray(x), jnp.asarray(beta)
-    for name, value in (("x", x), ("beta", beta)):
-        if jnp.iscomplexobj(value):
-            raise TypeError(f"{name} must be real, got {name}.dtype={value.dtype}")
+    _, (x,) = arguments.floating(x=x)
+    beta = arguments.real_array("beta", beta)
     window = _pooling_window(x.shape, window_shape, strides, padding)
     if beta.shape not in ((), (1,), x.shape[-1:]):
         raise ValueError(f"beta must be a scalar or have shape {x.shape[-1:]}, got beta.shape={beta.shape}")
     with jax.named_scope("mex_pool"):
-        return _mex_pool(x, beta, window, bool(count_include_pad))
+        return _mex_pool(x, beta, window, arguments.flag("count_include_pad", count_include_pad))
 
 
 def _pooling_window(shape: tuple[int, ...], sizes: int | Sequence[int], strides: Ints, padding: Padding) -> Window:
@@ -76,8 +74,7 @@ def _pooling_window(shape: tuple[int, ...], sizes: int | Sequence[int], strides:
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _mex_pool(x: jax.Array, beta: jax.Array, window: Window, count_include_pad: bool) -> jax.Array:
     """Uses `mex(x) = c + mex(x − c)`, with a centre c that keeps every exponential in range."""
-    result_dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
-    dtype = jnp.promote_types(result_dtype, jnp.float32)
+    dtype = summing_dtype(x)
     beta = beta.astype(dtype).reshape((1,) * (x.ndim - 1) + (-1,))
 
     # A negative beta pools −x with −beta. A rate whose square overflows is as good as infinite.
@@ -86,7 +83,7 @@ def _mex_pool(x: jax.Array, beta: jax.Array, window: Window, count_include_pad: 
     rate = jnp.where(infinite, 1, sign * beta)
 
     z = window.pad(sign * x.astype(dtype))
-    inside = jnp.ones((1,) * (x.ndim - window.rank - 1) + (*window.input_shape, 1), bool)
+    inside = jnp.ones((1,) * window.batch_rank(x) + (*window.input_shape, 1), bool)
     counted = None if count_include_pad else window.pad(inside)
     window = window.after_padding()
     count = window.taps if counted is None else _reduce(counted.astype(dtype), 0, lax.add, window)
@@ -95,11 +92,11 @@ def _mex_pool(x: jax.Array, beta: jax.Array, window: Window, count_include_pad: 
     sums = _window_sums(_terms, z, counted, (centre, rate, infinite), window)
     offset = _log_mean(sums[0] / count, sums[1] / count, rate)
     offset = jnp.where(infinite, offset - lax.stop_gradient(offset), offset)
-    return (sign * (centre + offset)).astype(result_dtype)
+    return (sign * (centre + offset)).astype(x.dtype)
 
 
 def _reduce(z: jax.Array, start: float, combine: Callable[..., jax.Array], window: Window) -> jax.Array:
-    batch = (1,) * (z.ndim - window.rank - 1)
+    batch = (1,) * window.batch_rank(z)
     sizes, strides = (*batch, *window.shape, 1), (*batch, *window.strides, 1)
     return lax.reduce_window(z, np.array(start, z.dtype), combine, sizes, strides, "VALID")
 
@@ -156,7 +153,7 @@ def _window_sums(
     Each spatial axis is cut into blocks one stride long, and a step of the loop adds one block of every window. So
     a step is no larger than the input, and windows that do not overlap take one step. The backward pass recomputes it.
     """
-    first = z.ndim - window.rank - 1
+    first = window.batch_rank(z)
     outputs = window.output_shape
     blocks = [k if n == 1 else s for k, s, n in zip(window.shape, window.strides, outputs, strict=True)]
     steps = [-(-k // block) for k, block in zip(window.shape, blocks, strict=True)]
