@@ -15,7 +15,7 @@ import triton.language as tl
 _tuned = triton.autotune(
     [
         triton.Config({"ROWS": rows, "COLUMNS": columns}, num_warps=warps)
-        for rows, columns, warps in ((64, 64, 2), (128, 64, 4), (32, 64, 1))
+        for rows, columns, warps in ((64, 64, 2), (128, 64, 4), (64, 64, 4))
     ],
     key=[],
 )

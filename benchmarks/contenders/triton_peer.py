@@ -17,6 +17,8 @@ from benchmarks.work import Conv, Inputs, Work
 
 # Enough programs to fill an H100's multiprocessors several times, where splitting a sum can give them.
 _PROGRAMS = 1024
+# XLA assembles the kernels, perhaps with an older ptxas than the one that Triton would write for.
+_OPTIONS = {"ptx_version": 88, "enable_fp_fusion": True}
 
 
 def _launch(kernel: Any, *arrays: jax.Array, outputs: list[jax.Array], grid: Any, **constants: Any) -> list[jax.Array]:
@@ -24,7 +26,13 @@ def _launch(kernel: Any, *arrays: jax.Array, outputs: list[jax.Array], grid: Any
     out_type = [jax.ShapeDtypeStruct(output.shape, jnp.float32) for output in outputs]
     zeroed = tuple(range(len(outputs)))
     return jax_triton.triton_call(
-        *arrays, kernel=kernel, out_type=out_type, grid=grid, zeroed_outputs=zeroed, **constants
+        *arrays,
+        kernel=kernel,
+        out_type=out_type,
+        grid=grid,
+        zeroed_outputs=zeroed,
+        backend_options=_OPTIONS,
+        **constants,
     )
 
 
