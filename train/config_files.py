@@ -67,7 +67,7 @@ def to_toml(config: Config) -> str:
 
 def as_toml(value: Any) -> str:
     """A value as it is written in a config."""
-    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)
+    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -139,13 +139,19 @@ def _parse_override(override: str) -> tuple[str, _Setting]:
     if text.lower() == "none" and type(None) in types:
         return key, _Setting(None, _COMMAND_LINE)
     is_list = typing.get_origin(annotation) is tuple or ("," in text and tuple in map(typing.get_origin, types))
+    if is_list and not isinstance(_parse_value(text, keep_text=False), list):
+        entries = text.strip("[]()").split(",")
+        return key, _Setting([_parse_value(entry.strip(), keep_text=str in types) for entry in entries], _COMMAND_LINE)
+    return key, _Setting(_parse_value(text, keep_text=str in types), _COMMAND_LINE)
+
+
+def _parse_value(text: str, *, keep_text: bool) -> Any:
+    """`text` as a TOML value if it is one. With `keep_text`, what looks like a number or a date stays text."""
     try:
-        value = tomllib.loads(f"value = [{text}]" if is_list and text[:1] != "[" else f"value = {text}")["value"]
-    except ValueError:
-        value = [part.strip() for part in text.strip("[]").split(",")] if is_list else text
-    if str in types and not isinstance(value, str | list):
-        value = text
-    return key, _Setting(value, _COMMAND_LINE)
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        return text
+    return text if keep_text and not isinstance(value, str | list) else value
 
 
 def _check_key(key: str, value: Any, source: str) -> None:

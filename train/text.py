@@ -17,7 +17,7 @@ def decode(content: bytes, file: object) -> str:
         raise UserError(f"{file}: not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
     if "\0" in text:
         raise UserError(f"{file}: not UTF-8 text (it holds zero bytes); save it as UTF-8")
-    return "\n".join(text.splitlines())
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str:

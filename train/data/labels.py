@@ -76,7 +76,7 @@ def _label_values(splits: Sequence[Split], classes: int | None, name_count: int)
         for split in splits:
             check_range(split, classes)
         return np.arange(classes)
-    if seen[0] < 0 or len(seen) != seen[-1] + 1:
+    if seen[0] < 0 or len(seen) != int(seen[-1]) + 1:
         stray = seen[0] if seen[0] < 0 else seen[np.argmax(seen != np.arange(len(seen)))]
         raise UserError(
             f"{splits[0].origin}: example {np.argmax(splits[0].labels == stray)} has label {stray}, but labels must "

@@ -1,0 +1,89 @@
+"""The command in processes of its own: real kills, and two processes on loopback."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from trainer.helpers import losses, metrics
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+
+PATIENCE = 600
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts `memconv train` on one device, from a folder with a train.py and a configs/ of the user's."""
+    (tmp_path / "train.py").write_text("raise SystemExit('imported the wrong train')")
+    (tmp_path / "configs").mkdir()
+    env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy") and key != "XLA_FLAGS"}
+    env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    with contextlib.ExitStack() as stack:
+
+        def started(*words):
+            command = [sys.executable, "-P", "-m", "train", "train", *map(str, words)]  # -P: as the installed command.
+            process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True))
+            stack.callback(process.kill)
+            return process
+
+        yield started
+
+
+def kill_when(process, happened):
+    deadline = time.monotonic() + PATIENCE
+    while not happened():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
+
+
+def finish(process, status=0):
+    messages = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == status, messages
+    assert "Traceback" not in messages
+    return messages
+
+
+def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(start, tiny, unbroken, tmp_path):
+    def exists(pattern):
+        return (tmp_path / pattern).exists()
+
+    command = (tiny, "--out", "run")
+    kill_when(start(*command), lambda: exists("run/checkpoints/partial"))  # In the very first save.
+    kill_when(start(*command), lambda: exists("run/checkpoints/8") and exists("run/checkpoints/partial/progress.json"))
+    kill_when(start(*command), lambda: exists("run/checkpoints/15"))  # Between a checkpoint and its line.
+    assert "Resuming" in finish(start(*command))
+    assert (tmp_path / "run" / "metrics.jsonl").read_bytes() == (unbroken / "metrics.jsonl").read_bytes()
+
+
+def start_pair(start, *commands):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return [start(*words, "--coordinator", address, "--processes", 2, "--process-id", n) for n, words in enumerate(commands)]
+
+
+def test_two_processes_resume_a_run_and_give_one_device_s_losses(start, tiny, unbroken, tmp_path):
+    # Only process 0 has the folder, as on machines that share no disk.
+    commands = (tiny, "--out", "first"), (tiny, "--out", "second")
+    first, second = start_pair(start, *commands)
+    kill_when(first, (tmp_path / "first" / "checkpoints" / "5").exists)
+    second.kill()
+    assert len(metrics(tmp_path / "first")) < 4
+    for process in start_pair(start, *commands):
+        finish(process)
+    np.testing.assert_allclose(losses(tmp_path / "first"), losses(unbroken), atol=1e-4)
+    assert not (tmp_path / "second").exists()
+
+
+def test_a_mistake_in_one_process_stops_both(start, tiny):
+    for process in start_pair(start, (tiny, "--out", "run"), (tiny, "train.seed=1", "--out", "run")):
+        assert "process 1: process 0 has a different config: train.seed" in finish(process, status=1)
