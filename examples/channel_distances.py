@@ -7,6 +7,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 import memconv
 
@@ -15,13 +16,13 @@ series = jax.ShapeDtypeStruct((128, 1000, 5), jnp.float32)
 filters = jax.ShapeDtypeStruct((10, 5, 200), jnp.float32)
 
 
-def plain(series, filters):
+def plain(series: Array, filters: Array) -> Array:
     starts = jnp.arange(series.shape[1] - len(filters) + 1)
     windows = series[:, starts[:, None] + jnp.arange(len(filters))]
     return jnp.linalg.norm(windows[..., None] - filters, axis=2).min(axis=1).sum()
 
 
-def fused(series, filters):
+def fused(series: Array, filters: Array) -> Array:
     return memconv.distance_conv(series, filters, per_channel=True, reduce="min").sum()
 
 

@@ -4,9 +4,11 @@ Usage: python examples/kept_twice.py [h100|a100]
 """
 
 import sys
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 import memconv
 
@@ -16,8 +18,8 @@ target = sys.argv[1] if sys.argv[1:] else None
 a = b = c = jax.ShapeDtypeStruct((SIDE, 64), jnp.float32)
 
 
-def stack_of(products):
-    def loss(a, b, c):
+def stack_of(products: Callable[..., Array]) -> Callable[..., Array]:
+    def loss(a: Array, b: Array, c: Array) -> Array:
         for _ in range(LAYERS):
             x = a @ c.T  # An activation. Arguments are alive anyway, so compressing one would save nothing.
             a = jnp.tanh(products(x, b, c))

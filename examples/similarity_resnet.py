@@ -9,6 +9,7 @@ import sys
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
 import memconv
 from memconv.models import ResNet18
@@ -24,7 +25,7 @@ target = sys.argv[1] if sys.argv[1:] else None
 images = jax.ShapeDtypeStruct((128, 32, 32, 3), jnp.float32)
 
 
-def loss(model, images):
+def loss(model: ResNet18, images: Array) -> Array:
     return jnp.square(model(images)).mean()
 
 

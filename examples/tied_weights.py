@@ -4,9 +4,11 @@ Usage: python examples/tied_weights.py [h100|a100]
 """
 
 import sys
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 import memconv
 from memconv.symmetry import Indexed, Mirror
@@ -15,15 +17,15 @@ SIDE, LAYERS, BATCH = 2048, 12, 32
 HALF = SIDE // 2
 
 
-def plain(x, free, index):
+def plain(x: Array, free: Array, index: Array) -> Array:
     return x @ free[index]
 
 
-def indexed(x, free, index):
+def indexed(x: Array, free: Array, index: Array) -> Array:
     return memconv.symmetric_dense(x, free, Indexed(index, free.size), SIDE)
 
 
-def mirrored(x, free, index):
+def mirrored(x: Array, free: Array, index: Array) -> Array:
     return memconv.symmetric_dense(x, free, Mirror((0, 1)), SIDE)
 
 
@@ -39,7 +41,7 @@ x = jax.ShapeDtypeStruct((BATCH, SIDE), jnp.float32)
 
 for title, layer, shape in FORMS:
 
-    def loss(weights, index, x, layer=layer):
+    def loss(weights: list[Array], index: Array, x: Array, layer: Callable[..., Array] = layer) -> Array:
         for free in weights:
             x = jnp.tanh(layer(x, free, index))
         return x.sum()

@@ -7,6 +7,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 import memconv
 
@@ -16,15 +17,15 @@ x = jax.ShapeDtypeStruct((10, 1024, 1024), jnp.float32)
 fixed = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
 
 
-def term(weight, x, fixed):
+def term(weight: Array, x: Array, fixed: Array) -> Array:
     return weight * (fixed * x)
 
 
-def python_loop(weights, x, fixed):
+def python_loop(weights: Array, x: Array, fixed: Array) -> Array:
     return jnp.square(sum(term(weight, x, fixed) for weight in weights)).sum()
 
 
-def accumulated(weights, x, fixed):
+def accumulated(weights: Array, x: Array, fixed: Array) -> Array:
     return jnp.square(memconv.accumulate(term, weights, x, fixed)).sum()
 
 

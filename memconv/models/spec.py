@@ -3,6 +3,7 @@
 import functools
 from typing import Annotated, Any, Literal, Self
 
+import jax
 from flax import nnx
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
@@ -12,6 +13,18 @@ from memconv.models.resnet import ResNet18
 
 _METRICS = {"similarity": ("l1", "squared_l2"), "distance": ("l2", "l1", "squared_l2")}
 _P4_SIZE = 4
+
+
+class _ExpandedConv(memconv.nnx.SymmetricConv):
+    """The plain formula of a tied layer: it expands the kernel, and autodiff keeps it."""
+
+    def _convolve(self, x: jax.Array, params: Any, **options: Any) -> jax.Array:
+        kernel = self._stored_symmetry().expand(params["free"], self.kernel_shape)
+        axes = ("NHWC", "HWIO", "NHWC")
+        y = jax.lax.conv_general_dilated(
+            x.reshape(-1, *x.shape[-3:]), kernel, options["strides"], "SAME", None, None, axes
+        )
+        return y.reshape(*x.shape[:-3], *y.shape[1:])
 
 
 class ModelSpec(BaseModel):
@@ -30,7 +43,8 @@ class ModelSpec(BaseModel):
         "auto", description="The term of a similarity (auto is l1) or of a distance (auto is l2)."
     )
     implementation: Literal["auto", "pallas", "xla", "reference"] = Field(
-        "auto", description="The back end of similarity, distance and adder layers; reference is the plain formula."
+        "auto",
+        description="The back end of similarity, distance and adder layers; reference is any layer's plain formula.",
     )
     width: StrictInt = Field(64, gt=0, le=8192, description="Channels of the first stage; each later one doubles them.")
     blocks: tuple[Annotated[StrictInt, Field(gt=0, le=256)], ...] = Field(
@@ -83,6 +97,7 @@ class ModelSpec(BaseModel):
         if self.conv in ("distance", "adder"):
             # These filters are compared with activations, so they start at the activations' scale.
             options["kernel_init"] = nnx.initializers.normal(1.0)
+        tied = _ExpandedConv if self.implementation == "reference" else memconv.nnx.SymmetricConv
         match self.conv:
             case "similarity":
                 return {"conv": functools.partial(memconv.nnx.SimilarityConv, **options)}
@@ -91,11 +106,11 @@ class ModelSpec(BaseModel):
             case "adder":
                 return {"conv": functools.partial(memconv.nnx.AdderConv, **options), "stem_conv": nnx.Conv}
             case "mirror":
-                return {"conv": functools.partial(memconv.nnx.SymmetricConv, symmetry=memconv.symmetry.Mirror((1,)))}
+                return {"conv": functools.partial(tied, symmetry=memconv.symmetry.Mirror((1,)))}
             case "p4":
                 return {
-                    "conv": functools.partial(memconv.nnx.SymmetricConv, symmetry=memconv.symmetry.P4(lift=False)),
-                    "stem_conv": functools.partial(memconv.nnx.SymmetricConv, symmetry=memconv.symmetry.P4(lift=True)),
+                    "conv": functools.partial(tied, symmetry=memconv.symmetry.P4(lift=False)),
+                    "stem_conv": functools.partial(tied, symmetry=memconv.symmetry.P4(lift=True)),
                     "norm": functools.partial(memconv.nnx.GroupBatchNorm, group_size=_P4_SIZE),
                     "group_size": _P4_SIZE,
                 }

@@ -1,0 +1,144 @@
+"""`memconv compare`: the memory of configs side by side, each beside its plain formula and an ordinary convolution."""
+
+import argparse
+import functools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from memconv.memory.residuals import saved_residuals
+from memconv.memory.tables import format_bytes, make_table
+from memconv.memory.targets import TARGETS, target_devices
+from train import compare_measure, compare_plot
+from train.cli import byte_size, split_overrides
+from train.config import Config
+from train.config_files import load_config
+from train.display import console, say
+from train.errors import UserError
+from train.planning import largest_batch, ordinary_twin, plain_twin, plan_if_possible
+from train.step import abstract_training, loss_function, with_shape
+
+_BYTE_COLUMNS = {
+    "parameter_bytes": "params",
+    "optimizer_bytes": "optimiser",
+    "activation_bytes": "kept",
+    "temp_bytes": "temporary",
+    "peak_bytes": "peak",
+}
+
+
+class _Network(NamedTuple):
+    name: str
+    form: str
+    config: Config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s CONFIG... [section.key=value ...] [options]"
+    parser.add_argument(
+        "words", nargs="+", metavar="CONFIG", help="TOML files or shipped configs; overrides apply to all"
+    )
+    parser.add_argument("--target", type=str.lower, choices=TARGETS, help="plan for this card, without having one")
+    parser.add_argument("--fit", type=byte_size, metavar="SIZE", help="find the largest batch that fits, as in 16GB")
+    parser.add_argument("--measure", action="store_true", help="also run each on this machine, in a new process")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them into a .png, .svg or .pdf file")
+
+
+def run(args: argparse.Namespace) -> None:
+    networks = _networks(*split_overrides(args.words))
+    if args.plot:
+        compare_plot.check_path(args.plot.expanduser())
+    configs: dict[Config, str] = {}  # Networks that are the same are compiled once.
+    for name, form, config in networks:
+        configs.setdefault(config, f"{name} ({form})")
+
+    # Measuring comes first: once this process starts JAX, it reserves most of a GPU.
+    measured = {config: compare_measure.measure(config, label) for config, label in configs.items() if args.measure}
+    _check_target(args.target)
+    planned = {config: _plan(config, label, args.target, args.fit) for config, label in configs.items()}
+    for config, figures in measured.items():
+        planned[config]["measured"] = figures
+
+    rows = [{"config": name, "form": form, **planned[config]} for name, form, config in networks]
+    target = args.target or jax.default_backend()
+    if args.json:
+        print(json.dumps({"format": 1, "target": target, "fit_bytes": args.fit, "rows": rows}, indent=2))
+    else:
+        _show(rows, target, args.fit)
+    if args.plot:
+        compare_plot.save(rows, target, args.plot.expanduser())
+
+
+def _networks(names: list[str], overrides: list[str]) -> list[_Network]:
+    if not names:
+        raise UserError("compare needs at least one config; `memconv configs` lists the shipped ones")
+    networks = []
+    for name in dict.fromkeys(names):
+        config = with_shape(load_config(name, overrides))
+        networks.append(_Network(name, config.model.conv, config))
+        if config.model.conv != "ordinary":
+            networks.append(_Network(name, "plain formula", plain_twin(config)))
+            networks.append(_Network(name, "ordinary", ordinary_twin(config)))
+    return networks
+
+
+def _check_target(target: str | None) -> None:
+    try:
+        if target:
+            target_devices(target)
+    except ImportError as error:
+        raise UserError(str(error)) from error
+
+
+def _tree_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _plan(config: Config, label: str, target: str | None, fit: int | None) -> dict[str, Any]:
+    """The figures that need no run."""
+    say(f"Planning {label}")
+    state = abstract_training(config).abstract_state
+    loss, args = loss_function(config)
+    plan = plan_if_possible(config, target)
+    figures = {
+        "batch_size": config.train.batch_size,
+        "parameters": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
+        "parameter_bytes": _tree_bytes(state.params),
+        "optimizer_bytes": _tree_bytes(state.opt_state),
+        "activation_bytes": saved_residuals(loss, *args, argnums=0, target=target).activation_bytes,
+        "temp_bytes": plan and plan.temp_bytes,
+        "peak_bytes": plan and plan.peak_bytes,
+        "host_temp_bytes": plan and plan.host_temp_bytes,
+    }
+    if fit is not None:
+        figures["largest_batch"] = largest_batch(config, fit, target)
+    return figures
+
+
+def _print_table(rows: list[dict[str, Any]], columns: dict[str, Any], title: str, caption: str) -> None:
+    """A table with a heading line for each config, and one column for each function of a row in `columns`."""
+    cells, name = [], None
+    for row in rows:
+        if row["config"] != name:
+            name = row["config"]
+            cells.append([f"{name}, batch {row['batch_size']}"])
+        cells.append([f"  {row['form']}", *(cell(row) for cell in columns.values())])
+    console().print(make_table(["network", *columns], cells, title=title, caption=caption, numeric=list(columns)))
+
+
+def _bytes_cell(key: str, row: dict[str, Any]) -> str:
+    return format_bytes(row[key])
+
+
+def _show(rows: list[dict[str, Any]], target: str, fit: int | None) -> None:
+    columns = {heading: functools.partial(_bytes_cell, key) for key, heading in _BYTE_COLUMNS.items()}
+    caption = "Kept activations are counted before XLA optimises. Temporaries and the peak are XLA's plan."
+    _print_table(rows, columns, f"Memory of one training step on {target}", caption)
+    if fit is not None:
+        batch = {"largest batch": lambda row: f"{row['largest_batch'] or 'none fits'}"}
+        _print_table(rows, batch, f"Planned to fit {format_bytes(fit)} on {target}", "")
+    if "measured" in rows[0]:
+        _print_table(rows, compare_measure.COLUMNS, *compare_measure.title_and_caption(rows))

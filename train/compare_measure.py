@@ -1,0 +1,115 @@
+"""A config's step time and true peak. An allocator's peak cannot be reset, so each gets a new process: this module."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from memconv.memory.report import MemoryReport
+from memconv.memory.tables import format_bytes
+from train.config import Config
+from train.devices import Devices
+from train.display import say
+from train.planning import is_out_of_memory
+from train.step import abstract_step, abstract_training
+
+_MOST_STEPS, _MOST_SECONDS = 20, 2.0
+_UNMEASURED = dict.fromkeys(("device", "skipped", "step_seconds", "allocated_bytes", "reserved_bytes", "process_bytes"))
+
+
+def _step_time(row: dict[str, Any]) -> str:
+    seconds = row["measured"]["step_seconds"]
+    return "not run" if seconds is None else f"{seconds * 1000:,.1f} ms"
+
+
+COLUMNS: dict[str, Callable[[dict[str, Any]], str]] = {
+    "step": _step_time,
+    "allocated": lambda row: format_bytes(row["measured"]["allocated_bytes"]),
+    "reserved": lambda row: format_bytes(row["measured"]["reserved_bytes"]),
+    "process": lambda row: format_bytes(row["measured"]["process_bytes"]),
+}
+
+
+def title_and_caption(rows: list[dict[str, Any]]) -> tuple[str, str]:
+    device = next(filter(None, (row["measured"]["device"] for row in rows)), "this machine")
+    notes = [
+        f"{row['config']} ({row['form']}): {row['measured']['skipped']}" for row in rows if row["measured"]["skipped"]
+    ]
+    meaning = "Peaks of the device's allocator, and of the process in the host's memory, compiler included."
+    return f"Measured on {device}", "\n".join([meaning, *notes])
+
+
+def measure(config: Config, label: str) -> dict[str, Any]:
+    """The figures of `config` from a new process. Those that are missing are None, and "skipped" says why."""
+    say(f"Measuring {label}")
+    # -P keeps a train.py in the working folder from hiding this package.
+    command = [sys.executable, "-P", "-m", __name__]
+    child = subprocess.run(command, input=config.model_dump_json().encode(), capture_output=True, check=False)
+    if child.returncode:
+        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return _UNMEASURED | {"skipped": f"its process ended with status {child.returncode}. {last_words}".strip()}
+    return _UNMEASURED | json.loads(child.stdout.splitlines()[-1])
+
+
+def random_batch(config: Config) -> tuple[jax.Array, jax.Array]:
+    """Images and labels of the shapes that `config`'s step takes."""
+    training, random = abstract_training(config), np.random.default_rng(0)
+    images, labels = training.abstract_batch(config.train.batch_size)
+    pixels = random.integers(256, size=images.shape, dtype=images.dtype)
+    return jax.device_put((pixels, random.integers(training.classes, size=labels.shape, dtype=labels.dtype)))
+
+
+def too_large(needed: int) -> str | None:
+    """Why `needed` bytes do not fit this machine's first device, or None if they do."""
+    limit = Devices(1).memory_limit()
+    if limit is None or needed <= limit:
+        return None
+    return f"it needs {format_bytes(needed)}, and the device has {format_bytes(limit)}"
+
+
+def _process_peak() -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _run_steps(config: Config) -> dict[str, Any]:
+    jitted, shapes = abstract_step(config)
+    step = jitted.lower(*shapes).compile()
+    if reason := too_large(MemoryReport.from_compiled(step).peak_bytes):
+        return {"skipped": reason}
+    state, batch = jax.jit(abstract_training(config).first_state)(), random_batch(config)
+    seconds: list[float] = []
+    while len(seconds) <= _MOST_STEPS and sum(seconds[1:]) < _MOST_SECONDS:
+        started = time.perf_counter()
+        state, _ = jax.block_until_ready(step(state, *batch))
+        seconds.append(time.perf_counter() - started)
+    allocator = jax.local_devices()[0].memory_stats() or {}
+    return {
+        "step_seconds": statistics.median(seconds[1:]),  # The first step warms up.
+        "allocated_bytes": allocator.get("peak_bytes_in_use"),
+        "reserved_bytes": allocator.get("peak_pool_bytes"),
+        "process_bytes": _process_peak(),
+    }
+
+
+def _main() -> None:
+    try:
+        figures = _run_steps(Config.model_validate_json(sys.stdin.buffer.read()))
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        figures = {"skipped": "the device ran out of memory"}
+    print(json.dumps(figures | {"device": jax.local_devices()[0].device_kind}))
+
+
+if __name__ == "__main__":
+    _main()
