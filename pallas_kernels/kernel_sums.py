@@ -44,18 +44,16 @@ def sum_onto_kernels(
     line_counts = [segments if axis == along else n for axis, n in enumerate(counts)]
     lines = math.prod(line_counts)
 
-    def shares(tile: tiles.Tile) -> int:
-        blocks = groups * taps * tile.row_tiles(rows) * tile.column_tiles(columns)
-        return tiles.shares(card, blocks, lines, steps)
-
-    tile = tiles.choose(
+    tile, _ = tiles.choose(
         card,
-        lambda tile: groups * taps * tile.row_tiles(rows) * lines,
+        [None],
+        lambda tile, _: (groups * taps * tile.row_tiles(rows) * lines, 0),
         columns,
         resident=len(kernels) + len(dtypes) - (len(kernels) > 1),  # A weight's values are not needed for its gradient.
         loads=(len(inputs), len(outputs)),
     )
-    (height, width), share_count = tile.shape, shares(tile)
+    height, width = tile.shape
+    share_count = tiles.shares(card, groups * taps * tile.row_tiles(rows) * tile.column_tiles(columns), lines, steps)
     padded_rows, padded_columns = max(rows, height), tile.padded_columns(columns)
     shape = (groups, taps, padded_rows, padded_columns)
 
@@ -83,7 +81,7 @@ def sum_onto_kernels(
         resident = [skeleton.load_tile(tile, ref.at[group, tap, down, across]) for ref in kernels_gmem]
         start = group * group_pitch + offset_of(tap, window, tap_steps) + down.start
 
-        def line(i: jax.Array) -> Any:
+        def line(i: jax.Array) -> skeleton.Line:
             def first(pitches: Sequence[int]) -> jax.Array:
                 return offset_of(i, line_counts, [p * steps if axis == along else p for axis, p in enumerate(pitches)])
 
@@ -97,7 +95,7 @@ def sum_onto_kernels(
         bounds = share * each + lax.min(share, extra), (share + 1) * each + lax.min(share + 1, extra)
         sums = skeleton.accumulate(tile, lambda x, g: term(x, resident, g), len(dtypes), bounds, steps, line)
         for ref, total in zip(results_gmem, sums, strict=True):
-            ref[share, group, tap, down, across] = total
+            skeleton.store_tile(ref.at[share, group, tap, down, across], total)
 
     operands = [list(map(flat_input, inputs)), list(map(by_tap, kernels)), list(map(flat_output, outputs))]
     grid = (share_count, groups, taps, tile.row_tiles(rows), tile.column_tiles(columns))

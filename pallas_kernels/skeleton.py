@@ -22,13 +22,18 @@ Ref = Any
 Arrays = Sequence[jax.Array]
 # Elementwise in (inputs, kernels, outputs); gives one value for each sum.
 Term = Callable[[Arrays, Arrays, Arrays], Arrays]
+# From a step's number to its vectors: those along the tile's rows, and those along its columns.
+Line = Callable[[jax.Array], tuple[Sequence[Ref], Sequence[Ref]]]
 
 _WARPS = 4
 
 
 def _layout(tile: Tile) -> Any:
     width = tile.column_lanes * tile.vector
-    tiling = plgpu.Tiling(((tile.row_lanes, width), (tile.row_lanes // _WARPS, width), (tile.vector,)))
+    block, warp = (tile.row_lanes, width), (tile.row_lanes // _WARPS, width)
+    if tile.column_lanes == 1:  # Mosaic refuses a level of tiling that divides nothing.
+        return plgpu.Layout.TILED(plgpu.Tiling((block, warp)), warp_dims=(-4,), lane_dims=(-2,), vector_dim=-1)
+    tiling = plgpu.Tiling((block, warp, (tile.vector,)))
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
 
@@ -39,6 +44,13 @@ def span(index: jax.Array, size: int, total: int) -> Any:
 
 def load_tile(tile: Tile, ref: Ref) -> jax.Array:
     return plgpu.load(ref, layout=_layout(tile), optimized=False).astype(jnp.float32)
+
+
+def store_tile(ref: Ref, value: jax.Array) -> None:
+    if hasattr(plgpu, "store"):  # From jax 0.12, a plain store refuses a tile that covers part of a cache line.
+        plgpu.store(ref, value.astype(ref.dtype), optimized=False)
+    else:
+        ref[...] = value.astype(ref.dtype)
 
 
 def _load_vector(tile: Tile, ref: Ref, axis: int) -> jax.Array:
@@ -52,12 +64,9 @@ def accumulate(
     count: int,
     lines: tuple[Any, Any],
     steps: int,
-    line: Callable[[jax.Array], Callable[[jax.Array], tuple[Sequence[Ref], Sequence[Ref]]]],
+    line: Callable[[jax.Array], Line],
 ) -> list[jax.Array]:
-    """`count` tiles of Σ term(rows, columns), over `i` in `range(*lines)` and `j` in `range(steps)`.
-
-    `line(i)(j)` gives the vectors of a step: those along the tile's rows, and those along its columns.
-    """
+    """`count` tiles of Σ term(rows, columns), over the `steps` of `line(i)` for each `i` in `range(*lines)`."""
     unroll = tiles.unroll(tile, steps)
 
     def one_line(i: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:

@@ -3,15 +3,22 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from pallas_kernels.cards import Card
 
+Way = TypeVar("Way")
+
 THREADS = 128
+# Copying one result takes about as long as this many terms.
+COPY = 30
 # Registers a thread may spend on its sums and on operands that stay put; the rest of its 255 hold what a step loads.
 _RESIDENT_REGISTERS = 128
 # Roughly what a term costs, what a load costs, and the wait that one warp alone cannot hide, in issue slots.
 _TERM, _LOAD, _LATENCY = 3, 3, 100
+# The elements that reach a multiprocessor from the L2 cache in one issue slot.
+_ELEMENTS_A_SLOT = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +37,11 @@ class Tile:
     @property
     def shape(self) -> tuple[int, int]:
         return self.thread_rows * self.row_lanes, self.thread_columns * self.column_lanes
+
+    @property
+    def narrow(self) -> bool:
+        """Whether a loaded row serves so few terms that memory, not arithmetic, sets the pace."""
+        return self.shape[1] < 16
 
     def padded_columns(self, columns: int) -> int:
         """The width at which tiles fit, the last one overlapping its neighbour, and vectors are aligned."""
@@ -50,24 +62,32 @@ def _candidates() -> list[Tile]:
 
 
 def choose(
-    card: Card, row_tiles: Callable[[Tile], int], columns: int, *, resident: int, loads: tuple[int, int]
-) -> Tile:
-    """The tile that should finish first.
+    card: Card,
+    ways: Sequence[Way],
+    work: Callable[[Tile, Way], tuple[int, float]],
+    columns: int,
+    *,
+    resident: int,
+    loads: tuple[int, int],
+) -> tuple[Tile, Way]:
+    """The tile, and the way to lay out its rows, that should finish first.
 
     Args:
-        row_tiles: the blocks that a tile needs for each tile of columns.
+        work: the blocks needed for each tile of columns, and the time that copies add, as a share of the kernel's.
         resident: tiles that stay in registers: sums, and operands that do not change along the summed axis.
         loads: the row vectors and the column vectors that each step loads.
     """
 
-    def cost(tile: Tile) -> float:
-        step = _TERM * tile.thread_rows * tile.thread_columns
+    def cost(choice: tuple[Tile, Way]) -> float:
+        tile, (blocks, copying) = choice[0], work(*choice)
+        step: float = _TERM * tile.thread_rows * tile.thread_columns
         step += _LOAD * (loads[0] * tile.thread_rows + loads[1] * tile.thread_columns / tile.vector)
-        blocks_each = -(-row_tiles(tile) * tile.column_tiles(columns) // card.multiprocessors)
-        return max(blocks_each * step, step + _LATENCY)
+        step += (loads[0] * tile.shape[0] + loads[1] * tile.shape[1]) / _ELEMENTS_A_SLOT
+        blocks_each = -(-blocks * tile.column_tiles(columns) // card.multiprocessors)
+        return max(blocks_each * step, step + _LATENCY) * (1 + copying)
 
     fitting = [t for t in _candidates() if t.thread_rows * t.thread_columns * resident <= _RESIDENT_REGISTERS]
-    return min(fitting, key=cost)
+    return min(itertools.product(fitting, ways), key=cost)
 
 
 def unroll(tile: Tile, steps: int) -> int:

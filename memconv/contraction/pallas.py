@@ -1,6 +1,7 @@
 """The Pallas back end: hands a windowed sum to `pallas_kernels`."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from memconv.contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum
 from pallas_kernels.cards import Card
 from pallas_kernels.geometry import Geometry
 
-# Elements in a block's input or output. It bounds the kernels' copies of them, and keeps their indices in 32 bits.
-_BLOCK = 2**23
+# The kernels copy the operand that their taps slide over. In elements, a block's copy may be as large as the input,
+# within these bounds; and nothing in a block may outgrow the kernels' 32-bit indices.
+_SMALLEST_COPY, _LARGEST_COPY, _LARGEST_ARRAY = 2**21, 2**25, 2**29
 
 
 def run(job: Sum, operands: Operands, card: Card, interpret: Any) -> Sequence[jax.Array]:
@@ -39,5 +41,8 @@ def _run_in_blocks(job: Sum, operands: Operands, card: Card, interpret: Any) -> 
         with jax.enable_x64(False):
             return launch(block.term, *operands, geometry, block.dtypes, card, interpret)
 
-    widest = max(operands.inputs[0].shape[-1], operands.kernels[0].shape[-1])
-    return list(in_blocks(run_block, job, operands, _BLOCK // widest))
+    x, features = operands.inputs[0], operands.kernels[0].shape[-1]
+    channels = x.shape[-1] * math.prod(job.window.strides)
+    copy = min(max(x.shape[0] * math.prod(job.window.padded_shape) * x.shape[-1], _SMALLEST_COPY), _LARGEST_COPY)
+    copied = features if job.onto == INPUTS else x.shape[-1]
+    return list(in_blocks(run_block, job, operands, min(copy // copied, _LARGEST_ARRAY // max(channels, features))))
