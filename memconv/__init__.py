@@ -1,20 +1,32 @@
-"""Distance, similarity and weight-tied convolutions in the memory of an ordinary one."""
+"""Distance, similarity and weight-tied convolutions in the memory of an ordinary one.
 
-import importlib
-from typing import Any
+The Flax layers are in `memconv.nnx` and `memconv.linen`, and the networks in `memconv.models`.
+"""
 
-from memconv.memory.report import memory_report as memory_report
+from memconv import initializers, policies, symmetry
+from memconv.adder import adder_conv
+from memconv.distance import best_match, distance_conv
+from memconv.loops import accumulate
+from memconv.memory.compress import compress_residuals
+from memconv.memory.report import memory_report
+from memconv.memory.residuals import saved_residuals
+from memconv.mex import mex_pool
+from memconv.similarity import similarity_conv
+from memconv.symmetric import symmetric_conv, symmetric_dense
 
-_HOMES = {
-    "similarity_conv": "similarity", "distance_conv": "distance", "best_match": "distance", "adder_conv": "adder",
-    "mex_pool": "mex", "symmetric_dense": "symmetric", "symmetric_conv": "symmetric", "accumulate": "loops",
-    "saved_residuals": "memory.residuals", "memory_report": "memory.report", "compress_residuals": "memory.compress",
-}  # fmt: skip
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"memconv.{_HOMES[name]}"), name)
-    if name in ("symmetry", "policies", "initializers"):
-        return importlib.import_module(f"memconv.{name}")
-    raise AttributeError(name)
+__all__ = [
+    "accumulate",
+    "adder_conv",
+    "best_match",
+    "compress_residuals",
+    "distance_conv",
+    "initializers",
+    "memory_report",
+    "mex_pool",
+    "policies",
+    "saved_residuals",
+    "similarity_conv",
+    "symmetric_conv",
+    "symmetric_dense",
+    "symmetry",
+]

@@ -1,12 +1,15 @@
 """Layers for flax.linen."""
 
-import importlib
-from typing import Any
+from memconv.linen.conv import AdderConv, DistanceConv, SimilarityConv
+from memconv.linen.loops import WeightedSum
+from memconv.linen.symmetric import GroupBatchNorm, SymmetricConv, SymmetricDense
 
-
-def __getattr__(name: str) -> Any:
-    if not name[0].isupper():
-        raise AttributeError(name)
-    conv = name in ("SimilarityConv", "DistanceConv", "AdderConv")
-    home = "conv" if conv else "loops" if name == "WeightedSum" else "symmetric"
-    return getattr(importlib.import_module(f"memconv.linen.{home}"), name)
+__all__ = [
+    "AdderConv",
+    "DistanceConv",
+    "GroupBatchNorm",
+    "SimilarityConv",
+    "SymmetricConv",
+    "SymmetricDense",
+    "WeightedSum",
+]

@@ -1,12 +1,17 @@
 """Layers for flax.nnx."""
 
-import importlib
-from typing import Any
+from memconv.nnx.conv import AdderConv, DistanceConv, SimilarityConv
+from memconv.nnx.fixed import Fixed
+from memconv.nnx.loops import WeightedSum
+from memconv.nnx.symmetric import GroupBatchNorm, SymmetricConv, SymmetricDense
 
-
-def __getattr__(name: str) -> Any:
-    if not name[0].isupper():
-        raise AttributeError(name)
-    conv = name in ("SimilarityConv", "DistanceConv", "AdderConv")
-    home = "conv" if conv else "loops" if name == "WeightedSum" else "symmetric"
-    return getattr(importlib.import_module(f"memconv.nnx.{home}"), name)
+__all__ = [
+    "AdderConv",
+    "DistanceConv",
+    "Fixed",
+    "GroupBatchNorm",
+    "SimilarityConv",
+    "SymmetricConv",
+    "SymmetricDense",
+    "WeightedSum",
+]
