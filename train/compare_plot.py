@@ -51,7 +51,7 @@ def save(rows: list[dict[str, Any]], target: str, path: Path) -> None:
 
     figure = Figure(figsize=(11, 1.3 + 0.3 * places[-1]), layout="constrained")
     figure.suptitle(f"Memory of one training step on {target}")
-    panels = figure.subplots(1, len(_PANELS), sharey=True)
+    panels = figure.subplots(1, len(_PANELS), sharey=True, gridspec_kw={"wspace": 0.08})
     for axes, (key, title) in zip(panels, _PANELS.items(), strict=True):
         _draw(axes, places, [row[key] for row in rows], [_COLOURS.get(row["form"], _OWN_COLOUR) for row in rows])
         axes.set_title(title, fontsize="medium")

@@ -62,12 +62,11 @@ class Block(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         with jax.named_scope("first"):
             y = nnx.relu(self.first(x))
-        with jax.named_scope("second"):
-            y = self.second(y)
         if self.shortcut is not None:
             with jax.named_scope("shortcut"):
                 x = self.shortcut(x)
-        return nnx.relu(x + y)
+        with jax.named_scope("second"):
+            return nnx.relu(x + self.second(y))
 
 
 def _call_through(transform: Transform | None, module: Any, x: jax.Array) -> jax.Array:
