@@ -9,12 +9,15 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from memconv.symmetry.base import widened
+from memconv.linearity import is_linear
+from memconv.symmetry.base import as_array, widened
 
 
 @jax.named_scope("accumulate")
 def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
     """`Σ_i term(xs[i], *args)`. The backward pass keeps the arguments alone, and computes each term again.
+
+    A term that is linear in `xs[i]`, such as `w[i] * (M * x)`, is computed once, on the sum of `xs`.
 
     Args:
       term: returns an array, or a pytree of arrays that are summed leaf by leaf.
@@ -30,7 +33,7 @@ def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
     """
     if not callable(term):
         raise TypeError(f"term must be a function, got term={term!r}")
-    xs = jax.tree.map(jnp.asarray, xs)
+    xs = jax.tree.map(as_array, xs)
     shapes = [leaf.shape for leaf in jax.tree.leaves(xs)]
     if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
         raise ValueError(
@@ -38,9 +41,12 @@ def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
             "A list counts as a pytree: stack the terms' inputs into one array"
         )
 
-    example = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(1, *leaf.shape[1:]))[0], xs)
+    count = shapes[0][0]
+    example = jax.tree.map(lambda leaf: leaf[0] if count else jnp.zeros_like(leaf, shape=leaf.shape[1:]), xs)
     pure_term, shared = jax.closure_convert(lambda x: jax.tree.map(_floating, term(x, *args)), example)
     like = jax.eval_shape(pure_term, example, *shared)
+    if count > 1 and is_linear(lambda x: pure_term(x, *shared), example):
+        xs = jax.tree.map(lambda leaf: leaf.sum(0, keepdims=True), xs)
 
     # The loop sums a shared value's gradient in the type in which it receives the value.
     wide_shared = [widened(value) for value in shared]

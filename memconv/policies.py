@@ -33,6 +33,14 @@ Policy = Callable[..., Any]
 
 _has_output_tag = jax.checkpoint_policies.save_only_these_names(LAYER_OUTPUT)
 _has_weight_tag = jax.checkpoint_policies.save_only_these_names(EXPANDED_WEIGHT)
+# Their results are never smaller than their operands, and `W.T` must not be kept in the place of `W`.
+_REARRANGEMENTS = {
+    primitives.broadcast_in_dim_p,
+    primitives.reshape_p,
+    primitives.rev_p,
+    primitives.squeeze_p,
+    primitives.transpose_p,
+}
 
 
 def save_nothing(primitive: Primitive, *operands: Any, **params: Any) -> bool:
@@ -58,11 +66,10 @@ def offload_layer_outputs(primitive: Primitive, *operands: Any, **params: Any) -
 
 def save_all_but_expanded_weights(primitive: Primitive, *operands: Any, **params: Any) -> bool:
     """Keep all that autodiff would, except the results of a symmetry's `expand` or of `U[B]`, and their indices."""
-    if primitive is primitives.custom_jvp_call_p:
-        # A built-in `expand` is one such call, so that none of its steps can be kept in the weight's place.
-        return not any(_has_weight_tag(step.primitive, **step.params) for step in params["call_jaxpr"].eqns)
+    if primitive is primitives.custom_jvp_call_p:  # A built-in `expand` is one such call, which ends with its tag.
+        return not any(_has_weight_tag(step.primitive, **step.params) for step in params["call_jaxpr"].eqns[-1:])
     makes_an_index = not any(jnp.issubdtype(operand.dtype, jnp.inexact) for operand in operands)
-    return not (makes_an_index or primitive is primitives.gather_p)
+    return not (makes_an_index or primitive is primitives.gather_p or primitive in _REARRANGEMENTS)
 
 
 POLICIES: Mapping[str, Policy] = MappingProxyType(

@@ -12,7 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from memconv.names import LAYER_OUTPUT
-from memconv.symmetry.base import Shape, Symmetry, checked_free, group_size, widened
+from memconv.symmetry.base import Shape, Symmetry, as_array, checked_free, group_size, widened
+from memconv.symmetry.sealed import sealed_call
 from memconv.symmetry.shortcuts import Product, block_product, fft_pays, fft_product, folded_product
 from memconv.symmetry.structured import Circulant, Mirror, Toeplitz, Transpose
 from memconv.window import Ints, Padding, Window, positive_integer, window_shape
@@ -41,7 +42,7 @@ def symmetric_dense(
     >>> symmetric_dense(jnp.array([1, 2]), jnp.array([[10, 20]]), Mirror((0, 1)), 3).tolist()
     [30.0, 60.0, 30.0]
     """
-    x = jnp.asarray(x)
+    x = as_array(x)
     shape = dense_shape(x.shape, features)
     product = functools.partial(jnp.matmul, precision=precision)
     return _recomputed(functools.partial(_tied_product, product, shape, 1), x, free, symmetry, shape)
@@ -82,7 +83,7 @@ def symmetric_conv(
     >>> symmetric_conv(x, free, Mirror(0), 3, 1, padding="VALID").tolist()
     [[25.0]]
     """
-    x = jnp.asarray(x)
+    x = as_array(x)
     shape = conv_shape(symmetry, kernel_size, x.shape[-1] if x.ndim else 1, features, feature_group_count)
     window = Window.of(
         x.shape,
@@ -156,7 +157,7 @@ def _recomputed(
 ) -> jax.Array:
     """`layer(x, free, symmetry)`, whose expanded weight lives only while this layer runs, forward or backward.
 
-    The checkpoint drops the weight after the forward pass. The barrier makes the expansion wait for `x`, so that XLA
+    The sealed call drops the weight after the forward pass. The barrier makes the expansion wait for `x`, so that XLA
     cannot expand all layers' weights at the start. Transposed, it makes the gradient of `x` wait for that of `free`,
     so that full-size weight gradients do not pile up either.
     """
@@ -165,10 +166,9 @@ def _recomputed(
     leaves, structure = jax.tree.flatten(symmetry)
     tables = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
 
-    @jax.checkpoint
     def run(*arrays: Any) -> jax.Array:
         x, free, tables = lax.optimization_barrier(arrays)
         symmetry = structure.unflatten([tables.get(place, leaf) for place, leaf in enumerate(leaves)])
         return layer(x.astype(dtype), free.astype(dtype), symmetry)
 
-    return checkpoint_name(run(x, checked_free(symmetry, free, shape), tables), LAYER_OUTPUT)
+    return checkpoint_name(sealed_call(run, x, checked_free(symmetry, free, shape), tables), LAYER_OUTPUT)

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 from flax import nnx
-from jax.extend.core import get_opaque_trace_state
 
 
 class Fixed(nnx.Variable):
@@ -15,15 +14,13 @@ class Fixed(nnx.Variable):
 
 
 _holders: weakref.WeakValueDictionary[int, Fixed] = weakref.WeakValueDictionary()
-_TOP_LEVEL = get_opaque_trace_state()
 
 
 def _holder(array: jax.Array) -> Fixed:
     """Layers that are given the same array share one variable, and so one copy in a checkpoint or on a device."""
-    if get_opaque_trace_state() != _TOP_LEVEL:  # A variable belongs to the transform that it was made in.
-        return Fixed(array)
     holder = _holders.get(id(array))
-    if holder is None or holder.get_raw_value() is not array:
+    # A variable belongs to the transform in which it was made.
+    if holder is None or holder.get_raw_value() is not array or not holder._can_update:
         holder = _holders[id(array)] = Fixed(array)
     return holder
 

@@ -1,7 +1,6 @@
 """What a symmetry is, and the checks that all of them share."""
 
 import abc
-import functools
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
@@ -11,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from memconv.names import EXPANDED_WEIGHT
+from memconv.symmetry.sealed import sealed_call
 from memconv.window import is_integer
 
 Shape = tuple[int, ...]
@@ -44,8 +44,13 @@ def group_size(symmetry: Symmetry) -> int:
     return getattr(checked_symmetry(symmetry), "group_size", 1)
 
 
+def as_array(value: ArrayLike) -> jax.Array:
+    """`jnp.asarray`, which outside `jit` would copy a differentiated argument for the backward pass to keep."""
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
 def checked_free(symmetry: Symmetry, free: ArrayLike, shape: Shape) -> jax.Array:
-    free, expected = jnp.asarray(free), tuple(checked_symmetry(symmetry).free_shape(shape))
+    free, expected = as_array(free), tuple(checked_symmetry(symmetry).free_shape(shape))
     if free.shape != expected:
         raise ValueError(
             f"free must have shape {expected} for {symmetry!r} and a full weight of shape {shape}, "
@@ -61,7 +66,7 @@ def widened(values: jax.Array) -> jax.Array:
 
 
 class BuiltIn(abc.ABC):
-    """The public methods of the built-in symmetries. A subclass is a pytree, and writes the two private ones."""
+    """The public methods of the built-in symmetries. A subclass writes the two private ones."""
 
     def free_shape(self, shape: Sequence[int]) -> Shape:
         """The shape of the stored values, for a full weight of `shape`. Raises if that shape cannot be tied."""
@@ -72,19 +77,10 @@ class BuiltIn(abc.ABC):
     def expand(self, free: ArrayLike, shape: Sequence[int]) -> jax.Array:
         """The full weight of `shape`, in `free`'s type. The gradients of tied entries are summed in float32."""
 
-        def expansion(symmetry: BuiltIn, free: jax.Array) -> jax.Array:
-            return symmetry._expand(widened(free), tuple(shape)).astype(free.dtype)
+        def expansion(free: jax.Array) -> jax.Array:
+            return checkpoint_name(self._expand(widened(free), tuple(shape)).astype(free.dtype), EXPANDED_WEIGHT)
 
-        # A checkpoint policy is asked about this call as a whole, and never about the steps inside it.
-        @jax.custom_jvp
-        def whole(symmetry: BuiltIn, free: jax.Array) -> jax.Array:
-            return checkpoint_name(expansion(symmetry, free), EXPANDED_WEIGHT)
-
-        @whole.defjvp
-        def whole_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
-            return whole(*primals), jax.jvp(functools.partial(expansion, primals[0]), primals[1:], tangents[1:])[1]
-
-        return whole(self, checked_free(self, free, shape))  # type: ignore[arg-type]
+        return sealed_call(expansion, checked_free(self, free, shape))  # type: ignore[arg-type]
 
     def _cannot_tie(self, shape: Shape, need: str) -> ValueError:
         return ValueError(f"{self!r} cannot tie a weight of shape={shape}: it needs {need}")

@@ -167,11 +167,12 @@ class Indexed(BuiltIn):
 
 @functools.lru_cache(maxsize=256)
 def _check_function(symmetry: Indexed, shape: Shape) -> None:
-    """Runs the index function once for each shape, while the caller is still being traced."""
+    """Runs the index function at once, even under `jit`, unless it reads values that are not known yet."""
 
     def extremes() -> tuple[jax.Array, jax.Array]:
         positions = _positions(symmetry.index, tuple(jnp.indices(shape, jnp.int32)))
         return positions.min(), positions.max()
 
-    with jax.core.eval_context():
-        _check_range(*jax.jit(extremes)(), symmetry.size)
+    if not any(isinstance(value, jax.core.Tracer) for value in jax.make_jaxpr(extremes)().consts):
+        with jax.core.eval_context():
+            _check_range(*jax.jit(extremes)(), symmetry.size)

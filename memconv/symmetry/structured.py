@@ -64,9 +64,9 @@ class _OfMatrices(BuiltIn):
         return shape[-2], shape[-1]
 
 
-def _from_lower_triangle(square: jax.Array) -> jax.Array:
+def _from_triangle(square: jax.Array, *, lower: bool) -> jax.Array:
     row, column = (lax.broadcasted_iota(jnp.int32, square.shape, square.ndim - back) for back in (2, 1))
-    return jnp.where(row >= column, square, square.mT)
+    return jnp.where(row >= column if lower else row <= column, square, square.mT)
 
 
 @jax.tree_util.register_static
@@ -85,8 +85,8 @@ class Transpose(_OfMatrices):
     def blocks(self, free: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """`A`, `B` and `D`."""
         first, second = free.shape[-2], free.shape[-1] // 2
-        a = _from_lower_triangle(free[..., :first])
-        d = _from_lower_triangle(free[..., :second, 1 : second + 1].mT)
+        a = _from_triangle(free[..., :first], lower=True)
+        d = _from_triangle(free[..., :second, 1 : second + 1], lower=False)
         return a, free[..., second + 1 :], d
 
     def _expand(self, free: jax.Array, shape: Shape) -> jax.Array:
