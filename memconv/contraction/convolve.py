@@ -68,7 +68,8 @@ def _forward(
 def _backward(
     metric: Metric, window: Window, backend: Backend, _: jnp.dtype, kept: tuple[jax.Array, Arrays], g: jax.Array
 ) -> tuple[jax.Array, Arrays]:
-    x, kernels = kept
+    # Without the barrier, XLA keeps the forward pass's rearranged copy of x instead of making it again.
+    (x, kernels), g = jax.lax.optimization_barrier((kept, g))
     operands, terms, wide = Operands((x,), tuple(kernels), (g,)), _terms(metric), summing_dtype(kept)
     (dx,) = contract(Sum(terms.input_gradient, INPUTS, window, (x.dtype,)), operands, backend)
     dt, *dw = contract(Sum(terms.kernel_gradients, KERNELS, window, (wide,) * len(kernels)), operands, backend)
