@@ -24,6 +24,7 @@ from train.step import Training
 
 # The host reads each loss this many steps late, so that the device never waits for it.
 _STEPS_AHEAD = 4
+_BATCHES_FOR_STATISTICS = 16
 
 
 def steps_per_epoch(config: Config, dataset: Dataset) -> int:
@@ -71,6 +72,8 @@ class Loop:
             raise does_not_fit(self.config, devices.count, report and report.peak_bytes, limit)
         assert report
         with jax.set_mesh(devices.mesh):
+            statistics = jax.jit(training.statistics, out_shardings=devices.replicated)
+            self._statistics = statistics.lower(state, part[0]).compile()
             self._scorer = make_scorer(training.logits, devices).lower(state, *part).compile()
         self.progress.memory = {"temp_bytes": report.temp_bytes, "peak_bytes": report.peak_bytes}
         self.progress.compile_seconds = time.perf_counter() - started
@@ -87,6 +90,7 @@ class Loop:
             stretch = order[done : done + options.checkpoint_steps]
             title = f"Epoch {epoch + 1}/{options.epochs}"
             self._take_steps(track(train.batches(stretch), title, total=self.epoch_steps, completed=done))
+            self._measure_statistics(train, epoch)
             if ends_epoch := progress.step % self.epoch_steps == 0:
                 self._end_epoch(test, title)
             self._save(ends_epoch)
@@ -118,6 +122,18 @@ class Loop:
         self.progress.step += 1
         self.progress.loss_sum += float(loss)
         self._require_finite("the loss", self.progress.loss_sum)
+
+    def _measure_statistics(self, train: Feeder, epoch: int) -> None:
+        """Give batch norm the statistics of the current weights.
+
+        A sum of distances has a mean far larger than its spread, and the mean moves with every update. So a running
+        average is stale enough to make a network that trains well score at chance.
+        """
+        options = self.config.train
+        order = training_order(len(train.split), options.part_size, options.seed, epoch)[:_BATCHES_FOR_STATISTICS]
+        batches = [jax.device_get(self._statistics(self._state, images)) for images, _ in train.batches(order)]
+        stats = jax.tree.map(lambda *values: np.mean(values, axis=0), *batches)
+        self._state = self._state._replace(stats=self.devices.replicate(stats))
 
     def _end_epoch(self, test: Feeder, title: str) -> None:
         progress = self.progress

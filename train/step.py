@@ -58,6 +58,13 @@ class Training:
         network.eval()
         return network(self.preprocessing.normalize(images))
 
+    def statistics(self, state: TrainState, images: jax.Array) -> Any:
+        """Each norm's mean and variance over these images alone."""
+        network = nnx.merge(self.graph, state.params, state.stats)
+        network.train(momentum=0.0)
+        network(self.preprocessing.normalize(images))
+        return split_network(network)[2]
+
     def loss(self, params: Any, stats: Any, images: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
         """The mean cross-entropy on normalised images, and the new batch statistics."""
         network = nnx.merge(self.graph, params, stats)
