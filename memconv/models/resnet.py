@@ -27,10 +27,11 @@ class ConvNorm(nnx.Module):
         *,
         conv: LayerFactory,
         norm: LayerFactory,
+        scale: float = 1.0,
         **options: Any,
     ) -> None:
         self.conv = conv(inputs, features, (size, size), strides=(stride, stride), use_bias=False, **options)
-        self.norm = norm(features, momentum=0.9, **options)
+        self.norm = norm(features, momentum=0.9, scale_init=nnx.initializers.constant(scale), **options)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         with jax.named_scope("conv"):
@@ -56,7 +57,8 @@ class Block(nnx.Module):
 
     def __init__(self, inputs: int, features: int, stride: int, layer: LayerFactory) -> None:
         self.first = layer(inputs, features, 3, stride)
-        self.second = layer(features, features, 3, 1)
+        # The block starts near the identity, which trains faster (after Goyal et al., 2017, arXiv:1706.02677).
+        self.second = layer(features, features, 3, 1, scale=0.1)
         self.shortcut = layer(inputs, features, 1, stride) if (stride, inputs) != (1, features) else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
