@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,9 @@ from memconv import arguments
 from memconv import window as geometry
 from memconv.contraction.sums import summing_dtype
 from memconv.window import Ints, Padding, Window
+from memconv.window_sums import window_sums
 
-# Below this, (eᵘ − 1)/u and log(1 + u)/u are summed as series: their quotients' derivatives cancel near 0.
+# Below this, quotients such as (eᵘ − 1)/u are summed as series: their numerators cancel near 0.
 _SERIES_RADIUS = 0.25
 
 
@@ -86,11 +87,10 @@ def _mex_pool(x: jax.Array, beta: jax.Array, window: Window, count_include_pad: 
     inside = jnp.ones((1,) * window.batch_rank(x) + (*window.input_shape, 1), bool)
     counted = None if count_include_pad else window.pad(inside)
     window = window.after_padding()
-    count = window.taps if counted is None else _reduce(counted.astype(dtype), 0, lax.add, window)
+    count = jnp.array(window.taps, dtype) if counted is None else _reduce(counted.astype(dtype), 0, lax.add, window)
 
     centre = _centre(*lax.stop_gradient((z, rate)), infinite, counted, count, window)
-    sums = _window_sums(_terms, z, counted, (centre, rate, infinite), window)
-    offset = _log_mean(sums[0] / count, sums[1] / count, rate)
+    offset = _offset(window, z, centre, rate, infinite, counted, count)
     offset = jnp.where(infinite, offset - lax.stop_gradient(offset), offset)
     return (sign * (centre + offset)).astype(x.dtype)
 
@@ -102,7 +102,7 @@ def _reduce(z: jax.Array, start: float, combine: Callable[..., jax.Array], windo
 
 
 def _centre(
-    z: jax.Array, rate: jax.Array, infinite: jax.Array, counted: jax.Array | None, count: ArrayLike, window: Window
+    z: jax.Array, rate: jax.Array, infinite: jax.Array, counted: jax.Array | None, count: jax.Array, window: Window
 ) -> jax.Array:
     """Each window's mean where the result is close to that, else its maximum."""
     top = _reduce(z if counted is None else jnp.where(counted, z, -jnp.inf), -np.inf, lax.max, window)
@@ -110,80 +110,71 @@ def _centre(
     return jnp.where((rate == 0) | (~infinite & (rate * jnp.abs(top - mean) <= 1)), mean, top)
 
 
-def _series(u: jax.Array, coefficient: Callable[[int], float], bits_per_term: int) -> jax.Array:
-    """`Σ_n coefficient(n)·uⁿ`, to the precision of u's type if each term adds `bits_per_term` bits."""
+def _series(u: jax.Array, coefficient: Callable[[int], float]) -> jax.Array:
+    """`Σ_n coefficient(n)·uⁿ` to the precision of u's type, for coefficients that fall like 1/n!."""
     total = jnp.zeros_like(u)
-    for n in reversed(range(jnp.finfo(u.dtype).nmant // bits_per_term + 3)):
+    for n in reversed(range(jnp.finfo(u.dtype).nmant // 5 + 3)):
         total = total * u + coefficient(n)
     return total
 
 
-def _terms(z: jax.Array, centre: jax.Array, rate: jax.Array, infinite: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`exp(rate·d)` and `(exp(rate·d) − 1) / rate`, for `d = z − centre`. The second is d at a rate of 0."""
-    d = z - centre
-    vanishes = jnp.isinf(z) | jnp.isinf(d) | (infinite & (d < 0))
-    d = jnp.where(vanishes, 0, d)
-    power = jnp.where(vanishes, 0, jnp.exp(rate * d))
-    near = ~vanishes & (jnp.abs(rate * d) < _SERIES_RADIUS)
-    d = jnp.where(near, d, 0)
-    series = d * _series(rate * d, lambda n: 1 / math.factorial(n + 1), bits_per_term=4)
-    return power, jnp.where(near, series, (power - 1) / jnp.where(near | (rate == 0), 1, rate))
+class _Entry(NamedTuple):
+    """An entry's part in its window. One that has no weight has a `d` and a `power` of 0."""
+
+    d: jax.Array  # z − centre − offset
+    power: jax.Array  # exp(rate·d)
+    near: jax.Array  # Whether rate·d is within the series' radius.
+    divisor: jax.Array  # The rate, wherever a quotient by it is used.
+
+    @classmethod
+    def of(cls, z: jax.Array, centre: jax.Array, rate: jax.Array, infinite: jax.Array, offset: Any = 0) -> "_Entry":
+        vanishes = jnp.isinf(z) | jnp.isinf(z - centre) | (infinite & (z < centre))
+        d = jnp.where(vanishes, 0, z - centre - offset)
+        near = ~vanishes & (jnp.abs(rate * d) < _SERIES_RADIUS)
+        return cls(d, jnp.where(vanishes, 0, jnp.exp(rate * d)), near, jnp.where(near | (rate == 0), 1, rate))
 
 
-@jax.checkpoint
-def _log_mean(power: jax.Array, excess: jax.Array, rate: jax.Array) -> jax.Array:
-    """`log(power) / rate`, given `power = 1 + rate·excess`. Near 1, only `excess` has the digits that matter."""
-    near = jnp.abs(rate * excess) < _SERIES_RADIUS
-    excess = jnp.where(near, excess, 0)
-    series = excess * _series(rate * excess, lambda n: (-1) ** n / (n + 1), bits_per_term=2)
-    # A power of 0 belongs to a window whose centre, and so its result, is infinite.
-    direct = jnp.log(jnp.where(power == 0, 1, power)) / jnp.where(near, 1, rate)
-    return jnp.where(near, series, direct)
-
-
-def _window_sums(
-    terms: Callable[..., tuple[jax.Array, ...]],
-    z: jax.Array,
-    counted: jax.Array | None,
-    args: tuple[jax.Array, ...],
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _offset(
     window: Window,
-) -> Any:
-    """The sum over each window of `terms(z, *args)`. `args` broadcast to the output, whose shape the first one has.
+    z: jax.Array,
+    centre: jax.Array,
+    rate: jax.Array,
+    infinite: jax.Array,
+    counted: jax.Array | None,
+    count: jax.Array,
+) -> jax.Array:
+    """`mex(z − centre)`, as `log(power) / rate` with `power = mean(exp(rate·d)) = 1 + rate·excess`."""
 
-    Each spatial axis is cut into blocks one stride long, and a step of the loop adds one block of every window. So
-    a step is no larger than the input, and windows that do not overlap take one step. The backward pass recomputes it.
-    """
-    first = window.batch_rank(z)
-    outputs = window.output_shape
-    blocks = [k if n == 1 else s for k, s, n in zip(window.shape, window.strides, outputs, strict=True)]
-    steps = [-(-k // block) for k, block in zip(window.shape, blocks, strict=True)]
-    within = tuple(first + 2 * axis + 1 for axis in range(window.rank))
-    blocked = [(n + step - 1, block) for n, step, block in zip(outputs, steps, blocks, strict=True)]
+    def terms(z: jax.Array, centre: jax.Array, rate: jax.Array, infinite: jax.Array) -> list[jax.Array]:
+        d, power, near, divisor = _Entry.of(z, centre, rate, infinite)
+        series = d * _series(rate * d, lambda n: 1 / math.factorial(n + 1))
+        return [power, jnp.where(near, series, (power - 1) / divisor)]
 
-    def cut(array: jax.Array) -> jax.Array:
-        extra = [(0, n * block - size, 0) for (n, block), size in zip(blocked, window.input_shape, strict=True)]
-        array = lax.pad(array, jnp.zeros((), array.dtype), [(0, 0, 0)] * first + [*extra, (0, 0, 0)])
-        return array.reshape(*array.shape[:first], *(n for pair in blocked for n in pair), array.shape[-1])
+    power, excess = (total / count for total in window_sums(terms, [z], [centre, rate, infinite], counted, window))
+    # Near 1, only `excess` has the digits that matter. A power of 0 belongs to a window whose centre is infinite.
+    u = rate * excess
+    log = jnp.where(jnp.abs(u) < _SERIES_RADIUS, jnp.log1p(u), jnp.log(jnp.where(power == 0, 1, power)))
+    return jnp.where(jnp.abs(u) < jnp.finfo(u.dtype).eps, excess, log / rate)
 
-    z_blocks, counted_blocks = cut(z), None if counted is None else cut(counted)
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def block_sums(step: jax.Array) -> Any:
-        part, keep = z_blocks, jnp.ones((1,) * z_blocks.ndim, bool) if counted_blocks is None else counted_blocks
-        starts = jnp.unravel_index(step, steps)
-        for axis, start, n, block, k in zip(within, starts, outputs, blocks, window.shape, strict=True):
-            part = lax.dynamic_slice_in_dim(part, start, n, axis - 1)
-            if counted_blocks is not None:
-                keep = lax.dynamic_slice_in_dim(keep, start, n, axis - 1)
-            if k % block:
-                taps = start * block + jnp.arange(block)
-                keep &= (taps < k).reshape([block if other == axis else 1 for other in range(part.ndim)])
-        # What is left out is replaced first, so that a NaN there stays out of the gradients too.
-        spread = [jnp.expand_dims(arg, within) for arg in args]
-        values = terms(jnp.where(keep, part, spread[0]), *spread)
-        return tuple(jnp.where(keep, value, 0).sum(within) for value in values)
+@_offset.defjvp
+def _offset_jvp(window: Window, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """With `d = z − mex(z)` and `u = rate·d`, the slope in z is `eᵘ / count`, and in the rate it is the mean of
+    `(u·eᵘ − eᵘ + 1) / rate²`. No term of that mean is negative, so it does not cancel."""
+    (z, centre, rate, infinite, counted, count), (dz, _, d_rate, *_) = primals, tangents
+    offset = _offset(window, *primals)
 
-    def add(sums: Any, step: jax.Array) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, sums, block_sums(step)), None
+    def through_z(z: jax.Array, dz: jax.Array, *args: jax.Array) -> list[jax.Array]:
+        return [_Entry.of(z, *args).power * dz]
 
-    return lax.scan(add, (jnp.zeros_like(args[0]),) * 2, jnp.arange(math.prod(steps)))[0]
+    def slope_in_rate(z: jax.Array, centre: jax.Array, rate: jax.Array, *args: jax.Array) -> list[jax.Array]:
+        d, power, near, divisor = _Entry.of(z, centre, rate, *args)
+        small = jnp.where(near, d, 0)
+        series = small * small * _series(rate * small, lambda n: (n + 1) / math.factorial(n + 2))
+        return [jnp.where(near, series, (power * d + (1 - power) / divisor) / divisor)]
+
+    args = [centre, rate, infinite, offset]
+    (change,) = window_sums(through_z, [z, dz], args, counted, window)
+    (slope,) = window_sums(slope_in_rate, [z], args, counted, window)
+    return offset, (change + slope * d_rate) / count

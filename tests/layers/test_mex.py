@@ -112,16 +112,17 @@ def test_random_geometries(seed):
     expected = np.log(powers.sum(-1) / weight.sum(-1)) / beta
     cotangent = rng.normal(size=expected.shape).astype(np.float32)
     shares = cotangent[..., None] * powers / powers.sum(-1, keepdims=True)
+    in_beta = ((shares * np.pad(x.ravel(), (0, 1))[index]).sum(-1) - cotangent * expected).reshape(-1, 2).sum(0) / beta
     gradient = np.bincount(index.ravel(), shares.ravel(), x.size + 1)[:-1].reshape(x.shape)
 
     @jax.jit
     def run(x):
         options = {"strides": tuple(strides), "padding": pads, "count_include_pad": counted}
-        y, pullback = jax.vjp(lambda x: mex_pool(x, tuple(window), beta=beta, **options), x)
+        y, pullback = jax.vjp(lambda x, beta: mex_pool(x, tuple(window), beta=beta, **options), x, beta)
         return y, *pullback(cotangent)
 
-    for got, wanted in zip(run(x), (expected, gradient), strict=True):
-        assert_allclose(got, wanted, atol=3e-6)
+    for got, wanted in zip(run(x), (expected, gradient, in_beta), strict=True):
+        assert_allclose(got, wanted, rtol=1e-5, atol=3e-6)
 
 
 @pytest.mark.parametrize("options", [{}, {"strides": (2, 2), "padding": "SAME"}])
@@ -144,6 +145,13 @@ def test_second_derivatives_at_0_in_float64():
         (_, mixed), (_, in_beta) = jax.jit(pool)(x, 0.0)
     assert_allclose(mixed, (x - 2) / 3, rtol=1e-13)
     assert_allclose(in_beta, ((x - 2) ** 3).mean() / 3, rtol=1e-13)
+
+
+def test_forward_mode():
+    x, dx = ROWS[0], ROWS[1]
+    _, change = jax.jvp(lambda x, beta: mex_pool(x[:, None], 6, beta=beta)[0, 0], (x, 0.7), (dx, 2.0))
+    _, weights, slope = reference(x, 0.7)
+    assert_allclose(change, weights @ dx + 2 * slope, rtol=1e-5)
 
 
 def test_an_empty_batch():
