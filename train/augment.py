@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 
 def augment(key: jax.Array, images: jax.Array, crop_padding: int, flip: bool) -> jax.Array:
-    """Move each image of (batch, height, width, channels) by up to `crop_padding` pixels, filling with 0, and flip half."""
+    """Move each image of a batch by up to `crop_padding` pixels, filling with 0, and flip half of them."""
     crop_key, flip_key = jax.random.split(key)
     count, *shape = images.shape
     if crop_padding:

@@ -13,10 +13,11 @@ from memconv.models.run_format import checkpoints, read_record
 from train.config_files import apply_overrides
 from train.data.batches import Feeder
 from train.data.dataset import open_dataset
+from train.data.source import ImageFiles
 from train.devices import Devices
 from train.display import say
 from train.errors import UserError
-from train.evaluation import Score, evaluate, make_scorer
+from train.evaluation import evaluate, make_scorer
 from train.run_folder import stored_config
 
 _CHUNK = 32
@@ -26,47 +27,33 @@ def evaluate_run(folder: Path, overrides: Sequence[str], *, as_json: bool) -> No
     """Score a run's newest checkpoint on its test split, or on the data that the overrides name."""
     record = read_record(folder)
     trained, shape = stored_config(record, folder), record.preprocessing.shape
-    if others := [
-        text for text in overrides if not text.startswith(("data.path=", "data.split=", "data.class_names="))
-    ]:
-        raise UserError(f"{others[0]}: eval takes only data.path, data.split and data.class_names")
+    if others := [text for text in overrides if text.partition("=")[0].strip() not in ("data.path", "data.split")]:
+        raise UserError(f"{others[0]}: eval takes only data.path=PATH and data.split=test")
     config = apply_overrides(trained, overrides).replace(data={"size": shape[:2], "channels": shape[2]})
-    dataset = open_dataset(config)
+    if (trained.data.split, config.data.split) == ("test", "validation"):
+        raise UserError(f"{folder}: has no validation split: it was trained on all of the training examples")
+    dataset = open_dataset(config, record)
     is_new = dataset.fingerprint != record.data_fingerprint
     if is_new and config.data.path == trained.data.path:
+        raise UserError(f"{trained.data.path}: has changed since {folder} was trained, so its split is not the run's")
+    preprocessing, are_files = record.preprocessing, isinstance(dataset.test.images, ImageFiles)
+    if not are_files and dataset.white != preprocessing.white and min(dataset.black, preprocessing.black) >= 0:
         raise UserError(
-            f"{config.data.path}: has changed since {folder} was trained, so its split is no longer the run's"
-        )
-    if dataset.class_names != record.class_names:
-        ours, theirs = next(
-            pair for pair in itertools.zip_longest(record.class_names, dataset.class_names) if len(set(pair)) > 1
-        )
-        raise UserError(f"{config.data.path}: has class {theirs!r} where {folder} has {ours!r}")
-    if is_new and dataset.white != record.preprocessing.white and min(dataset.black, record.preprocessing.black) >= 0:
-        raise UserError(
-            f"{config.data.path}: its pixels run to {dataset.white:g}, but the run's to {record.preprocessing.white:g}"
+            f"{config.data.path}: its pixels run to {dataset.white:g}, but the run's to {preprocessing.white:g}"
         )
     for note in dataset.notes:
         say(note)
-    # Nothing was trained on new data, so if they have no test split, all of them count.
-    splits = [dataset.train, dataset.test] if is_new and not dataset.has_own_test else [dataset.test]
     devices, classifier = Devices(1), load(folder)
-    scorer = make_scorer(Classifier.__call__, devices)
+    scorer = make_scorer(lambda model, x: model(preprocessing.from_pixels(x) if are_files else x), devices)
     with jax.set_mesh(devices.mesh):
         weights = jax.device_put(classifier, devices.replicated)
-        scores = [
-            evaluate(scorer, weights, Feeder(split, devices, resident=False), config.train.part_size)
-            for split in splits
-        ]
-    examples = sum(score.examples for score in scores)
-    total = Score(examples, sum(score.correct for score in scores), sum(s.loss * s.examples for s in scores) / examples)
-    split, step = config.data.split, int(checkpoints(folder)[-1].name)
+        score = evaluate(scorer, weights, Feeder(dataset.test, devices, resident=False), config.train.part_size)
+    split, step = "test" if is_new else config.data.split, int(checkpoints(folder)[-1].name)
     if as_json:
-        print(json.dumps({"split": split, "step": step, "accuracy": total.accuracy, **total._asdict()}))
+        print(json.dumps({"split": split, "step": step, "accuracy": score.accuracy, **score._asdict()}))
     else:
-        print(
-            f"{split} accuracy {total.accuracy:.2%} ({total.correct:,} of {examples:,}), loss {total.loss:.4f}, at step {step:,}"
-        )
+        counts = f"{score.correct:,} of {score.examples:,}"
+        print(f"{split} accuracy {score.accuracy:.2%} ({counts}), loss {score.loss:.4f}, at step {step:,}")
 
 
 def predict_files(folder: Path, files: Sequence[Path], *, as_json: bool) -> None:

@@ -96,7 +96,9 @@ class Loop:
             self._save(ends_epoch)
 
     def _initialize(self) -> Any:
-        return jax.jit(self.training.first_state, out_shardings=self.devices.replicated)()
+        # This runs once, and on a CPU, optimising its random numbers would take as long as compiling the step.
+        options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+        return jax.jit(self.training.first_state, out_shardings=self.devices.replicated, compiler_options=options)()
 
     def _restore(self) -> Any:
         like = self.training.abstract_state
@@ -162,8 +164,8 @@ class Loop:
     def _require_finite(self, what: str, value: Any) -> None:
         if not np.isfinite(value).all():
             raise AgreedError(
-                f"{what} is not finite at step {self.progress.step}, so the run has stopped, and nothing from after its "
-                "last good checkpoint was saved. Try a lower optimizer.learning_rate, with another --out"
+                f"{what} is not finite at step {self.progress.step}, so the run has stopped, and nothing from after "
+                "its last good checkpoint was saved. Try a lower optimizer.learning_rate, with another --out"
             )
 
 

@@ -107,9 +107,10 @@ def _check_processes_agree(config: Config, record: RunRecord, dataset: Dataset) 
 def _introduce(config: Config, dataset: Dataset, devices: Devices, out: Path, step: int, steps: int) -> None:
     for note in dataset.notes:
         say(note)
+    shape, streamed = "×".join(map(str, dataset.shape)), "" if dataset.resident else ", streamed"
     say(
         f"{config.data.path}: {len(dataset.train):,} training and {len(dataset.test):,} {config.data.split} images of "
-        f"{'×'.join(map(str, dataset.shape))}, {len(dataset.class_names):,} classes{'' if dataset.resident else ', streamed'}"
+        f"{shape}, {len(dataset.class_names):,} classes{streamed}"
     )
     if step == steps:
         say(f"The run in {out} is finished")

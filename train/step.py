@@ -25,7 +25,7 @@ class TrainState(NamedTuple):
 
 
 class Training:
-    """A config's network, optimiser and step, for images that `preprocessing` describes. Making one allocates nothing."""
+    """A config's network, optimiser and step. Making one allocates nothing."""
 
     def __init__(self, config: Config, preprocessing: Preprocessing, classes: int, steps: int) -> None:
         self.config, self.preprocessing, self.classes = config, preprocessing, classes
@@ -130,7 +130,7 @@ def abstract_step(config: Config) -> tuple[Any, tuple[TrainState, Any, Any]]:
 
 
 def loss_function(config: Config) -> tuple[Callable[..., jax.Array], tuple[Any, ...]]:
-    """The scalar loss that the step differentiates, and the shapes of its arguments `(params, stats, images, labels)`."""
+    """The loss that the step differentiates, and the shapes of its arguments `(params, stats, images, labels)`."""
     training = abstract_training(config)
     state, batch = training.abstract_state, training.abstract_batch(config.train.part_size, jnp.float32)
     return lambda *args: training.loss(*args)[0], (state.params, state.stats, *batch)

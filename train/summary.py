@@ -46,9 +46,10 @@ def _twins(config: Config) -> dict[str, dict[str, int | None]]:
 
 def _show(summary: dict[str, Any], folder: RunFolder) -> None:
     accuracy, examples = summary["accuracy"], summary["examples"]
+    where = f"batch {summary['batch_size']} on {summary['devices']}"
     figures = {
         f"{summary['split']} accuracy": f"{accuracy:.2%} ({round(accuracy * examples):,} of {examples:,})",
-        "step time": f"{summary['step_seconds'] * 1000:,.1f} ms (batch {summary['batch_size']} on {summary['devices']})",
+        "step time": f"{summary['step_seconds'] * 1000:,.1f} ms ({where})",
         "compile time": f"{summary['compile_seconds']:.1f} s",
         "run folder": str(folder.path),
     }

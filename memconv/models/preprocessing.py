@@ -1,6 +1,7 @@
 """What happens to an image between its file and the network, in training and afterwards."""
 
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,8 @@ from pydantic import BaseModel, ConfigDict
 
 from memconv.models.errors import UnreadableError
 from memconv.models.images import Shape, conform, read_image
+
+Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 class Preprocessing(BaseModel):
@@ -34,6 +37,10 @@ class Preprocessing(BaseModel):
         mean, std = (jnp.broadcast_to(np.float32(values), images.shape) for values in (self.mean, self.std))
         return (images - mean) / std
 
+    def from_pixels(self, pixels: Array) -> Array:
+        """Pixels that run from 0 to 255, as float32 in the training data's units."""
+        return self.black + pixels.astype(np.float32) * ((self.white - self.black) / 255)
+
     def read(self, path: str | Path) -> np.ndarray:
         """The images in a file as float32 of (count, *shape), in the training data's units.
 
@@ -42,8 +49,7 @@ class Preprocessing(BaseModel):
         """
         path = Path(path)
         if path.suffix.lower() != ".npy":
-            pixels = read_image(path, self.shape)[None].astype(np.float32)
-            return self.black + pixels * np.float32((self.white - self.black) / 255)
+            return self.from_pixels(read_image(path, self.shape)[None])
         try:
             return self._as_batch(np.lib.format.open_memmap(path, mode="r"))
         except (OSError, ValueError, EOFError) as error:

@@ -7,7 +7,7 @@ from PIL import Image
 
 from train.cli import main
 
-# Two stages of one ordinary block: all of the machinery, and quick to compile.
+# One ordinary block: all of the machinery, and quick to compile.
 TINY = """
 [data]
 path = '{path}'

@@ -5,6 +5,7 @@ import shutil
 import struct
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -93,17 +94,24 @@ def write_cifar(folder, classes, suffix, protocol=2):
     rng, names = np.random.default_rng(0), [f"class {n}" for n in range(classes)]
     batches = [f"data_batch_{n}" for n in range(1, 6)] + ["test_batch"] if classes == 10 else ["train", "test"]
     label, meta = ("label", "batches.meta") if classes == 10 else ("fine_label", "meta")
-    images, labels = rng.integers(0, 256, (len(batches), 4, 32, 32, 3), "u1"), rng.integers(0, classes, (len(batches), 4))
+    images, labels = (
+        rng.integers(0, 256, (len(batches), 4, 32, 32, 3), "u1"),
+        rng.integers(0, classes, (len(batches), 4)),
+    )
     tables = {meta: {f"{label}_names": names}}
     for batch, x, y in zip(batches, images, labels, strict=True):
         tables[batch] = {"data": x.transpose(0, 3, 1, 2).reshape(4, -1), f"{label}s": list(y)}
     for name, table in tables.items():
         if suffix == ".mat":
-            scipy.io.savemat(folder / f"{name}.mat", {k: np.array(v, object) if name == meta else v for k, v in table.items()})
+            scipy.io.savemat(
+                folder / f"{name}.mat", {k: np.array(v, object) if name == meta else v for k, v in table.items()}
+            )
         elif suffix == "":
             (folder / name).write_bytes(pickle.dumps({key.encode(): v for key, v in table.items()}, protocol))
         elif name == meta:
-            (folder / ("batches.meta.txt" if classes == 10 else "fine_label_names.txt")).write_text("\n".join(names) + "\n\n")
+            (folder / ("batches.meta.txt" if classes == 10 else "fine_label_names.txt")).write_text(
+                "\n".join(names) + "\n\n"
+            )
         else:
             coarse = [np.full(4, 19)] * (classes == 100)
             np.column_stack([*coarse, table[f"{label}s"], table["data"]]).astype("u1").tofile(folder / f"{name}.bin")
@@ -175,7 +183,12 @@ def test_bad_cifar_files_are_named(tmp_path, suffix):
         {"train_images": X, "train_labels": Y[:, None], "val_images": X_TEST, "val_labels": Y_TEST[:, None]},
         {"X_train": X[:, None], "y_train": np.eye(3)[Y], "X_test": X_TEST[:, None], "y_test": np.eye(3)[Y_TEST]},
         {"x_train": X * 1.0, "y_train": Y + 1.0, "x_test": X_TEST * 1.0, "y_test": Y_TEST + 1.0},
-        {"x": X[..., None], "y": np.array(list("abc"))[Y], "x_test": X_TEST, "y_test": np.array(list("abc"), "S")[Y_TEST]},
+        {
+            "x": X[..., None],
+            "y": np.array(list("abc"))[Y],
+            "x_test": X_TEST,
+            "y_test": np.array(list("abc"), "S")[Y_TEST],
+        },
     ],
 )
 def test_forms_of_npz(tmp_path, arrays):
@@ -231,7 +244,15 @@ def test_a_folder_as_people_keep_it(tmp_path):
     (tmp_path / "cat" / "more").mkdir()
     Image.new("RGB", (40, 25)).save(tmp_path / "cat" / "more" / "PHOTO.JPG")
     (tmp_path / "cat" / "loop").symlink_to(tmp_path)
-    strays = ("README.md", "cat/notes.txt", "cat/._000.png", "dog/Thumbs.db", ".git/a.png", "__MACOSX/a.png")
+    strays = (
+        "README.md",
+        "cat/notes.txt",
+        "cat/._000.png",
+        "dog/Thumbs.db",
+        "meta.mat",
+        ".git/a.png",
+        "__MACOSX/a.png",
+    )
     for stray in (*strays, "out/run.json", "out/curves.png"):
         (tmp_path / stray).parent.mkdir(exist_ok=True)
         (tmp_path / stray).write_text("no image")
@@ -260,6 +281,13 @@ def test_a_damaged_image_is_found_before_training(tmp_path, resident_mb):
     (tmp_path / "test" / "1" / "001.png").write_bytes(b"")
     with pytest.raises(UnreadableError, match=r"^\S*001\.png: damaged"):
         dataset(tmp_path, resident_mb=resident_mb).decoded().measure()
+
+
+def test_labels_that_count_from_1_keep_their_meaning_in_a_subset(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X[:2], y=[2, 1])
+    run = SimpleNamespace(class_names=("1", "2", "3"), data_fingerprint="")
+    data = open_dataset(Config().replace(data={"path": str(tmp_path / "a.npz")}), run)
+    assert data.test.labels.tolist() == [1, 0]
 
 
 def test_no_data(tmp_path):
@@ -316,7 +344,12 @@ def test_forms_of_a_label_file(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("name\na\nb\nc", "has 4 class names"), ("a\nb\na", "names 2 classes 'a'"), ("0 a\n0 b\n2 c", "numbered"), ("", "has 0")],
+    [
+        ("name\na\nb\nc", "has 4 class names"),
+        ("a\nb\na", "names 2 classes 'a'"),
+        ("0 a\n0 b\n2 c", "numbered"),
+        ("", "has 0"),
+    ],
 )
 def test_bad_label_files_are_named(tmp_path, text, message):
     write_idx(tmp_path)

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from trainer.helpers import losses, metrics
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 PATIENCE = 600
+COMMAND = "import sys; from _memconv_command import main; sys.exit(main())"
 
 
 @pytest.fixture
@@ -24,11 +26,13 @@ def start(tmp_path):
     (tmp_path / "configs").mkdir()
     env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy") and key != "XLA_FLAGS"}
     env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    env["PYTHONPATH"] = os.pathsep.join([".", str(Path(__file__).parents[2])])
     with contextlib.ExitStack() as stack:
 
         def started(*words):
-            command = [sys.executable, "-P", "-m", "train", "train", *map(str, words)]  # -P: as the installed command.
-            process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True))
+            command = [sys.executable, "-c", COMMAND, "train", *map(str, words)]
+            options = {"cwd": tmp_path, "env": env, "stderr": subprocess.PIPE, "text": True}
+            process = stack.enter_context(subprocess.Popen(command, **options))
             stack.callback(process.kill)
             return process
 
@@ -68,7 +72,9 @@ def start_pair(start, *commands):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    return [start(*words, "--coordinator", address, "--processes", 2, "--process-id", n) for n, words in enumerate(commands)]
+    return [
+        start(*words, "--coordinator", address, "--processes", 2, "--process-id", n) for n, words in enumerate(commands)
+    ]
 
 
 def test_two_processes_resume_a_run_and_give_one_device_s_losses(start, tiny, unbroken, tmp_path):

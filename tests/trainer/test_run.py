@@ -14,6 +14,7 @@ from memconv.models import UnreadableError, load
 from memconv.models.run_format import checkpoints, read_record
 from train import loop, run_folder
 from train.config_files import load_config
+from train.data.batches import training_order
 from train.planning import plan
 from train.run_folder import Progress, open_run
 
@@ -86,7 +87,12 @@ def test_nothing_of_the_user_s_is_overwritten(run, tiny, tmp_path, refusal):
 
 def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(tiny, tmp_path, refusal):
     # Decay this strong multiplies the weights by about −20 in each step.
-    options = ("optimizer.weight_decay=200", "optimizer.momentum=0", "optimizer.schedule=constant", "optimizer.warmup=0")
+    options = (
+        "optimizer.weight_decay=200",
+        "optimizer.momentum=0",
+        "optimizer.schedule=constant",
+        "optimizer.warmup=0",
+    )
     assert "not finite at step" in refusal("train", tiny, *options, "--out", tmp_path, "--devices", 1)
     assert 1 <= len(metrics(tmp_path)) < 4
     assert np.isfinite(losses(tmp_path)).all()
@@ -95,7 +101,9 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(tiny, tmp_pat
 
 def test_a_step_that_does_not_fit_names_a_batch_that_does(tiny, tmp_path, refusal, monkeypatch):
     monkeypatch.setattr(loop.Training, "first_state", None)  # Nothing may be allocated.
-    message = refusal("train", tiny, "train.batch_size=4096", "--out", tmp_path, "--memory-limit", "2MB", "--devices", 1)
+    message = refusal(
+        "train", tiny, "train.batch_size=4096", "--out", tmp_path, "--memory-limit", "2MB", "--devices", 1
+    )
     batch = int(re.search(r"does not fit.* train\.batch_size=(\d+) fits", message)[1])
     assert 1e6 < plan(load_config(tiny, [f"train.batch_size={batch}"])).peak_bytes < 2e6
     assert not (tmp_path / "run.json").exists()
@@ -134,6 +142,25 @@ def test_eval_repeats_the_last_line(unbroken, capsys):
     assert result["loss"] == pytest.approx(last["test_loss"], rel=1e-5)
 
 
+@pytest.mark.parametrize("names", [{}, {"class_names": ["é", "[b]", "dark"]}])
+def test_eval_matches_other_arrays_to_the_run_s_classes(unbroken, tmp_path, capsys, refusal, names):
+    images, labels = shades(21, seed=1)  # The run's own test split.
+    np.savez(tmp_path / "a.npz", x=images, y=2 - labels if names else labels, **names)
+    assert memconv("eval", unbroken, f"data.path={tmp_path / 'a.npz'}", "--json") == 0
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(metrics(unbroken)[-1]["test_loss"], rel=1e-5)
+    np.savez(tmp_path / "a.npz", x=images / 255, y=labels, **names)
+    assert "pixels run to 1, but the run's to 255" in refusal("eval", unbroken, f"data.path={tmp_path / 'a.npz'}")
+    assert "no validation split" in refusal("eval", unbroken, "data.split=validation")
+
+
+def test_a_checkpoint_has_the_statistics_of_its_own_weights(unbroken):
+    classifier = load(unbroken)
+    stem, order = classifier.network.body.stem.layer, training_order(70, 16, seed=0, epoch=3)
+    outputs = np.float64(stem.conv(classifier.preprocessing.normalize(shades(70)[0][order, ..., None])))
+    np.testing.assert_allclose(stem.norm.mean[...], outputs.mean((0, 1, 2, 3)), atol=1e-5)
+    np.testing.assert_allclose(stem.norm.var[...], outputs.var((1, 2, 3)).mean(0), rtol=1e-4)
+
+
 def test_predict_load_and_eval_agree_on_image_files(unbroken, tmp_path, capsys, refusal):
     images, labels = shades(40, seed=9)
     classifier = load(unbroken)
@@ -152,7 +179,12 @@ def test_predict_load_and_eval_agree_on_image_files(unbroken, tmp_path, capsys, 
     assert memconv("eval", unbroken, f"data.path={tmp_path}", "--json") == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["examples"], result["correct"]) == (40, (logits.argmax(1) == labels).sum())
-    (tmp_path / "dark").rename(tmp_path / "darker")
+    for name in names[:2]:  # What is left is one class, and not the run's first.
+        shutil.move(tmp_path / name, tmp_path / f".{name}")
+    assert memconv("eval", unbroken, f"data.path={tmp_path}", "--json") == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["examples"], result["correct"]) == (13, (logits.argmax(1)[labels == 2] == 2).sum())
+    (tmp_path / ".dark").rename(tmp_path / "darker")
     assert "'darker'" in refusal("eval", unbroken, f"data.path={tmp_path}")
     with pytest.raises(ValueError, match=r"trained shape \(6, 6, 1\), got \(40, 6, 6\)"):
         classifier(images)

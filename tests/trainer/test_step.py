@@ -27,7 +27,9 @@ def test_warm_up_then_cosine():
     steps = np.arange(10)
     cosine = make_schedule(OptimizerConfig(learning_rate=3, warmup=0.2), 10)(steps)
     np.testing.assert_allclose(cosine, [1, 2, *(1.5 * (1 + np.cos(np.pi * steps[:8] / 8)))], rtol=1e-5)
-    np.testing.assert_allclose(make_schedule(OptimizerConfig(learning_rate=3, warmup=0, schedule="constant"), 10)(steps), 3)
+    np.testing.assert_allclose(
+        make_schedule(OptimizerConfig(learning_rate=3, warmup=0, schedule="constant"), 10)(steps), 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -37,7 +39,9 @@ def test_warm_up_then_cosine():
 def test_weight_decay_leaves_templates_norms_and_biases_alone(conv, decayed):
     config = small(f"model.conv={conv}")
     mask = named_arrays(decay_mask(config, abstract_training(config).abstract_state.params))
-    assert {".".join(name.split(".")[-2:]) for name, decays in mask.items() if decays} == decayed | {"classifier.kernel"}
+    assert {".".join(name.split(".")[-2:]) for name, decays in mask.items() if decays} == decayed | {
+        "classifier.kernel"
+    }
 
 
 @pytest.mark.parametrize(
@@ -72,7 +76,9 @@ def test_accumulation_averages_the_parts_and_labels_are_smoothed():
     (first_loss, stats), first = gradient(state.params, state.stats, inputs[0::2], labels[0::2])
     (second_loss, stats), second = gradient(state.params, stats, inputs[1::2], labels[1::2])
     rate = training.config.optimizer.learning_rate
-    expected = jax.tree.map(lambda p, a, b: p - rate * (np.float64(a) + b) / 2, state.params, *jax.device_get((first, second)))
+    expected = jax.tree.map(
+        lambda p, a, b: p - rate * (np.float64(a) + b) / 2, state.params, *jax.device_get((first, second))
+    )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), (new.params, new.stats), (expected, stats))
     np.testing.assert_allclose(loss, (first_loss + second_loss) / 2, rtol=1e-6)
 
@@ -113,7 +119,10 @@ def test_a_sharded_similarity_step_gathers_nothing():
     devices = Devices(2)
     config = small("model.conv=similarity", "train.accumulate=2", "data.crop_padding=1", "data.flip=true")
     step, (state, *batch) = abstract_step(config)
-    batch = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(devices.mesh, PartitionSpec("batch"))) for a in batch]
+    batch = [
+        jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(devices.mesh, PartitionSpec("batch")))
+        for a in batch
+    ]
     with jax.set_mesh(devices.mesh):
         program = step.lower(state, *batch).compile().as_text()
     assert "all-reduce" in program

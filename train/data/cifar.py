@@ -30,13 +30,15 @@ class _Edition(NamedTuple):
     label_bytes: int
 
 
+_FIVE_BATCHES = tuple(f"data_batch_{n}" for n in range(1, 6))
 _EDITIONS = (
-    _Edition(10, tuple(f"data_batch_{n}" for n in range(1, 6)), "test_batch", "label", "batches.meta", "batches.meta.txt", 1),
+    _Edition(10, _FIVE_BATCHES, "test_batch", "label", "batches.meta", "batches.meta.txt", 1),
     _Edition(100, ("train",), "test", "fine_label", "meta", "fine_label_names.txt", 2),
-)  # fmt: skip
+)
 
 
-def read_cifar(path: Path, members: dict[str, Member]) -> Source:
+def read_cifar(path: Path, members: dict[str, Member]) -> Source | None:
+    """None if there is no batch among `members`: other data sets have a file called meta.mat too."""
     present = [
         (edition, suffix)
         for edition in _EDITIONS
@@ -44,7 +46,7 @@ def read_cifar(path: Path, members: dict[str, Member]) -> Source:
         if any(name + suffix in members for name in (*edition.train, edition.test))
     ]
     if not present:
-        raise UserError(f"{path}: holds CIFAR's class names, but its batches are missing")
+        return None
     edition, suffix = present[0]
     if present[-1][0] != edition:
         raise UserError(f"{path}: holds both CIFAR-10 and CIFAR-100; set data.path to the folder of one")

@@ -11,12 +11,13 @@ import numpy as np
 
 from memconv.models.images import Shape, conform
 from memconv.models.preprocessing import Preprocessing
+from memconv.models.run_format import RunRecord
 from train.config import DIGITS, Config
 from train.data import cifar, idx
 from train.data.batches import host_batches
 from train.data.bundles import ARCHIVES, read_bundle
 from train.data.folders import read_folder
-from train.data.labels import number_classes
+from train.data.labels import match_classes, number_classes
 from train.data.npz import read_npz
 from train.data.source import ImageFiles, Source, Split, check_size
 from train.display import track
@@ -32,7 +33,6 @@ class Dataset:
 
     Attributes:
         fingerprint: changes when the examples or their labels do. Of image files, it covers names and sizes.
-        has_own_test: whether the data came with a test split.
         resident: whether the splits are arrays small enough to stay on the device.
     """
 
@@ -42,7 +42,6 @@ class Dataset:
     black: float
     white: float
     fingerprint: str
-    has_own_test: bool
     resident: bool
     notes: Sequence[str]
 
@@ -86,20 +85,24 @@ class Dataset:
         return Preprocessing(shape=self.shape, black=self.black, white=self.white, mean=mean, std=std)
 
 
-def open_dataset(config: Config) -> Dataset:
-    """The data that `config.data` names. Image files are listed, and not yet decoded."""
+def open_dataset(config: Config, run: RunRecord | None = None) -> Dataset:
+    """The data that `config.data` names. Image files are listed, and not yet decoded.
+
+    With a `run` to evaluate, the labels are that run's. Nothing is held out of data that it was not trained on: if
+    they have no test split, all of them are the test split.
+    """
     data = config.data
     source = _digits() if data.path == DIGITS else _read(Path(data.path).expanduser(), config)
-    splits, class_names = number_classes(source, data)
-    train, *others = _one_shape(splits, config)
-    fingerprint = _fingerprint(*splits)
-    train, test = (train, others[0]) if others else _hold_out(train, data.held_out)
-    if data.split == "validation":
-        train, test = _hold_out(train, data.held_out)
+    splits, class_names = match_classes(source, data, run.class_names) if run else number_classes(source, data)
+    shaped, fingerprint = _one_shape(splits, config), _fingerprint(*splits)
+    train, test = shaped[0], shaped[-1]
+    if run is None or run.data_fingerprint == fingerprint:
+        if source.test is None:
+            train, test = _hold_out(train, data.held_out)
+        if data.split == "validation":
+            train, test = _hold_out(train, data.held_out)
     resident = train.images.nbytes + test.images.nbytes <= data.resident_mb * 1e6
-    return Dataset(
-        train, test, class_names, source.black, source.white, fingerprint, bool(others), resident, source.notes
-    )
+    return Dataset(train, test, class_names, source.black, source.white, fingerprint, resident, source.notes)
 
 
 def _digits() -> Source:
@@ -118,9 +121,11 @@ def _read(path: Path, config: Config) -> Source:
         return _read(path.parent, config)
     if not path.is_dir() and not path.name.lower().endswith(ARCHIVES):
         raise UserError(f"{path}: data.path must be a folder, an .npz file, or an archive of IDX or CIFAR files")
-    if members := read_bundle(path, _PUBLISHED):
-        is_idx = any(name.endswith(("-images", "-labels")) for name in members)
-        return idx.read_idx(path, members) if is_idx else cifar.read_cifar(path, members)
+    members = read_bundle(path, _PUBLISHED)
+    if any(name.endswith(("-images", "-labels")) for name in members):
+        return idx.read_idx(path, members)
+    if source := cifar.read_cifar(path, members):
+        return source
     if not path.is_dir():
         raise UserError(f"{path}: holds no IDX or CIFAR files. Unpack an archive of images, and name its folder")
     entries = [entry for entry in path.iterdir() if not entry.name.startswith(".")]

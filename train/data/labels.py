@@ -59,6 +59,20 @@ def number_classes(source: Source, data: DataConfig) -> tuple[list[Split], tuple
     return [_renumber(split, values) for split in splits], tuple(names)
 
 
+def match_classes(source: Source, data: DataConfig, known: tuple[str, ...]) -> tuple[list[Split], tuple[str, ...]]:
+    """`number_classes` for a run whose classes are `known`. Classes that have names may be fewer, in any order."""
+    splits = [split for split in (source.train, source.test) if split is not None]
+    if source.train.labels.dtype.kind != "U":
+        if source.class_names is not None and data.class_names is None:
+            splits, names = number_classes(source, data.model_copy(update={"classes": len(source.class_names)}))
+            splits = [dataclasses.replace(split, labels=np.array(names)[split.labels]) for split in splits]
+        elif data.class_names is None and all(map(str.isdecimal, known)):
+            splits = [dataclasses.replace(split, labels=split.labels.astype(str)) for split in splits]
+        else:
+            return number_classes(source, data.model_copy(update={"class_names": known, "classes": len(known)}))
+    return [_renumber(split, np.array(known)) for split in splits], known
+
+
 def _given_names(source: Source, data: DataConfig) -> tuple[Sequence[str] | None, str]:
     if isinstance(data.class_names, str):
         path = Path(data.class_names).expanduser()
@@ -110,4 +124,5 @@ def _renumber(split: Split, values: np.ndarray) -> Split:
         raise UserError(
             f"{split.origin}: example {known.argmin()} has label {label!r}, which no training example has{hint}"
         )
-    return dataclasses.replace(split, labels=np.searchsorted(values, split.labels).astype(np.int32))
+    order = np.argsort(values)
+    return dataclasses.replace(split, labels=order[np.searchsorted(values[order], split.labels)].astype(np.int32))
