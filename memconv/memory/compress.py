@@ -75,6 +75,9 @@ class _Backward:
             self.arrays[value] = self.packings[value].unpack(packed)
         elif value in self.stored:
             self.arrays[value] = self.stored[value]
+        elif step := self.passes.centrings.get(value):
+            centred, mean = self.read(step.outputs[0], after), self.read(step.inputs[1], after)
+            self.arrays[value] = (centred + mean).astype(value.aval.dtype)
         else:
             assert value.step
             self.run(value.step, after)

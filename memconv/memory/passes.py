@@ -66,6 +66,35 @@ def _derived(steps: Iterable[Step], kept: set[Value]) -> set[Value]:
     return set(bases)
 
 
+def _made_by(value: Value, *names: str) -> Value | None:
+    """The operand from which the steps `names`, the last first, and free steps between them made `value`."""
+    for name in names:
+        step = next((source.step for source in _sources([value])), None)
+        if not step or step.name != name:
+            return None
+        value = step.inputs[0]
+    return value
+
+
+def _centrings(steps: Iterable[Step], kept: set[Value]) -> dict[Value, Step]:
+    """For each activation x that is `kept` beside x − mean(x), as in a normalisation, that subtraction.
+
+    The difference is enough for both, and it rounds better where the mean is large.
+    """
+    found = {}
+    for step in steps:
+        if step.name == "sub" and step.outputs[0] in kept and (summed := _made_by(step.inputs[1], "div", "reduce_sum")):
+            x, summed = _unconverted(step.inputs[0]), _unconverted(summed)
+            if x is summed and x in kept and x.step and x.aval.shape == step.outputs[0].aval.shape:
+                found[x] = step
+    return found
+
+
+def _unconverted(value: Value) -> Value:
+    is_widened = value.step and value.step.name == "convert_element_type" and _is_free(value.step)
+    return value.step.inputs[0] if value.step and is_widened else value
+
+
 class Passes:
     """The passes of `fn(*arrays)`, which returns a list of arrays, for gradients of those that are `perturbed`.
 
@@ -74,6 +103,7 @@ class Passes:
             cotangent, and perturbed inputs a gradient.
         forward, backward: the steps.
         kept: the values of the forward pass that the backward pass starts from.
+        centrings: for each x that is not kept because x − mean(x) is, that subtraction.
     """
 
     def __init__(self, fn: Callable[..., list[Any]], arrays: Sequence[Any], perturbed: Sequence[bool]) -> None:
@@ -101,7 +131,9 @@ class Passes:
         needed = dict.fromkeys(_sources(value for value in used if value in known))
         self._divisors = _divisors(self.backward)
         derived = _derived(self.forward, set(needed)) - self._divisors
-        self.kept = [value for value in needed if value not in derived]
+        self.centrings = _centrings(self.forward, set(needed) - derived - self._divisors)
+        needed.update(dict.fromkeys(_sources(step.inputs[1] for step in self.centrings.values())))
+        self.kept = [value for value in needed if value not in derived and value not in self.centrings]
 
     def _needed(self, steps: Sequence[Step]) -> list[Step]:
         wanted, needed = set(self.gradients), []

@@ -148,14 +148,15 @@ def _lower(fn: Callable[..., Any], args: tuple[Any, ...]) -> jax.stages.Lowered:
 def compile_for(target: str | None, fn: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
     """Compile `fn(*args)` for the card `target` ("h100" or "a100"), or for this machine with None.
 
-    Nothing is allocated or run. Ask the result for `as_text()` or `memory_analysis()`.
+    Nothing is allocated or run. The result is for reading, by `as_text()` or `memory_analysis()`, and not for timing.
 
     `args` may hold arrays, `jax.ShapeDtypeStruct`s and Flax modules. Other values are constants, unless `fn` is
     already jitted. Arguments sharded over a mesh, concrete or abstract, are compiled for as many cards as it has.
     """
     check_callable(fn)
     if target is None:
-        return _lower(fn, args).compile()
+        # On a CPU, optimising the machine code takes most of the time and changes nothing in the plan.
+        return _lower(fn, args).compile({"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {})
     mesh = _target_mesh(target, args)
     args = jax.tree.map(lambda leaf: _placed(leaf, target, mesh), args)
     with jax.set_mesh(mesh) if mesh else target_context(target):
