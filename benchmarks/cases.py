@@ -42,7 +42,8 @@ class Case:
             return [OURS]
         every_peer = self.every_peer or self.work.terms <= _FEW_TERMS
         able = [c for c in CONTENDERS if c.applies(self.work) and (platform == "gpu" or c.role != "kernel")]
-        return [c for c in able if every_peer or platform not in c.slow_on or c.name in asked_for]
+        wanted = {*asked_for, *(name for t in self.targets if platform in t.platforms for name in t.rivals)}
+        return [c for c in able if every_peer or platform not in c.slow_on or c.name in wanted]
 
 
 def _headline() -> Iterator[Case]:
@@ -70,7 +71,7 @@ def _resnet_layers(op: str, image: int, batch: int) -> Iterator[Case]:
             f"Layers of the {op} ResNet-18 at {image}×{image}",
             layer,
             targets.WIDE_LAYER if is_wide else (targets.NEVER_BEHIND,),
-            cpu_batch=batch // 4 if layer.terms > 1e9 else None,
+            cpu_batch=batch // 8 if layer.terms > 1e9 else None,
         )
 
 
@@ -91,8 +92,8 @@ def _distances() -> Iterator[Case]:
     layer = Conv("distance", 128, (1000,), 5, (10,), 200, padding="VALID", metric="l2", per_channel=True)
     yield Case("distance", table, layer, (targets.DISTANCE_OVER_PLAIN, *targets.UNREDUCED), every_peer=True)
     for reduce in ("min", "mean", "softmin"):
-        goals = (targets.REDUCED, targets.DISTANCE_OVER_PLAIN) if reduce == "min" else (targets.REDUCED,)
-        yield Case(f"distance-{reduce}", table, dataclasses.replace(layer, reduce=reduce), goals, None, reduce == "min")
+        work, goals = dataclasses.replace(layer, reduce=reduce), (targets.REDUCED, targets.DISTANCE_OVER_PLAIN)
+        yield Case(f"distance-{reduce}", table, work, goals, every_peer=reduce == "min")
     shapelets = dataclasses.replace(layer, channels=1, window=(100,), per_channel=False, reduce="min")
     yield Case("shapelets", table, shapelets, (targets.REDUCED,))
     yield Case("far-from-zero", table, dataclasses.replace(layer, batch=4, per_channel=False, mean=1000.0))
@@ -119,6 +120,7 @@ def _tied_weights() -> Iterator[Case]:
     yield from (Case(f"tied-{name}", table, work, (targets.STRUCTURED,)) for name, work in structured.items())
     yield from (Case(f"tied-{name}", table, Tied(s, dense), (targets.LOOKED_UP,)) for name, s in looked_up.items())
     yield Case("loop", table, Loop(30, 10, 1024))
+    yield Case("loop-tanh", table, Loop(30, 10, 1024, tanh=True))
 
 
 def _random_layer(rng: random.Random, op: str) -> Conv:
@@ -169,7 +171,9 @@ def _tiny(work: Work) -> Work:
             return Tied(min(work.symmetry, 64) if isinstance(work.symmetry, int) else work.symmetry, Dense(2, 8))
         case Step():
             return dataclasses.replace(work, batch=4, width=4, blocks=(1, 1), size=6)
-    return Loop(3, 2, 4)
+        case Loop():
+            return Loop(3, 2, 4, work.tanh)
+    return work
 
 
 def _sized(case: Case, platform: str, size: Size) -> Case:
@@ -185,8 +189,8 @@ def _sized(case: Case, platform: str, size: Size) -> Case:
 
 
 def all_cases(platform: str, size: Size = "default", seed: int = 0) -> list[Case]:
-    """Every case, those that carry most targets first. Names do not depend on `size` or `seed`."""
-    cases = [*_headline(), *_distances(), *_steps(platform)]
+    """Every case, in the order of running. Names do not depend on `size` or `seed`."""
+    cases = [*_steps(platform), *_headline(), *_distances(), *_tied_weights(), *_other_shapes(seed)]
     for image, batch in ((32, 128), (224, 32)):
         cases += [*_resnet_layers("similarity", image, batch), *_resnet_layers("adder", image, batch)]
-    return [_sized(case, platform, size) for case in (*cases, *_tied_weights(), *_other_shapes(seed))]
+    return [_sized(case, platform, size) for case in cases]

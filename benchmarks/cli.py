@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=pathlib.Path, help="the folder for results, page and plot (default: docs; runs/tiny if tiny)")
     add("--jobs", type=int, default=machine.cores(), help="programs that compile at once (default: one for each core)")
     add("--memory-gb", type=_positive, help="the largest plan that may run (default: 12 on a CPU, 60%% of a GPU)")
-    add("--minutes", type=_positive, help="start no further cases after this long")
+    add("--minutes", type=_positive, help="start no cases that are likely to end later than this")
     parser.set_defaults(size="default")
     return parser
 
@@ -88,9 +88,11 @@ def _run(options: argparse.Namespace, out: pathlib.Path) -> bool:
     results = Results.continued(path, this)
     with tempfile.TemporaryDirectory() as torch_cache:
         runner = Runner(this, options.jobs, 1e9 * (options.memory_gb or 0) or this.memory_bytes, torch_cache)
+        began = time.monotonic()
         for wave in waves(_entries(options, chosen, results), this.platform):
-            if options.minutes and time.monotonic() - start > 60 * options.minutes:
-                print(f"Stopped after {options.minutes:g} minutes. Go on with --resume.")
+            last_wave, began = time.monotonic() - began, time.monotonic()
+            if options.minutes and began + min(last_wave, 60) - start > 60 * options.minutes:
+                print(f"Stopped, so as to end within {options.minutes:g} minutes. Go on with --resume.")
                 break
             for case, result in runner.run(wave):
                 for measurement in result.contenders.values():

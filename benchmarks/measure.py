@@ -14,9 +14,8 @@ from benchmarks.work import Conv, Step, Work
 Samples = dict[str, np.ndarray]
 
 _SAMPLED_ENTRIES = 2**16
-_ONE_RUN_FROM_SECONDS = 1.5
-_TIMING_SECONDS = {"cpu": 0.3, "gpu": 0.05}
-_FEWEST_RUNS, _MOST_RUNS = 3, 50
+_LEAST_SECONDS = {"cpu": 0.2, "gpu": 0.05}
+_ONE_RUN_FROM_SECONDS, _MOST_SECONDS, _FEWEST_REPEATS = 5.0, 1.0, 3
 
 
 def sampled(results: dict[str, np.ndarray]) -> Samples:
@@ -48,13 +47,18 @@ def _relative_error(found: np.ndarray | None, expected: np.ndarray) -> float:
     return float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
 
 
+def _are_enough(times: list[float], platform: str) -> bool:
+    """A first run is cold, so only a very slow one stands alone."""
+    repeats = times[1:]
+    if not repeats:
+        return sum(times) >= _ONE_RUN_FROM_SECONDS
+    return sum(repeats) >= (_LEAST_SECONDS[platform] if len(repeats) >= _FEWEST_REPEATS else _MOST_SECONDS)
+
+
 def _least_time(run: Callable[[], Any], platform: str, first: float | None = None) -> tuple[float, int]:
-    """The least time of several runs, and their number. A first run that took long is not repeated."""
+    """The least time of several runs, `first` among them, and their number."""
     times = [] if first is None else [first]
-    deadline = time.perf_counter() + _TIMING_SECONDS[platform]
-    while min(times, default=0) < _ONE_RUN_FROM_SECONDS and len(times) < _MOST_RUNS:
-        if len(times) >= _FEWEST_RUNS and time.perf_counter() > deadline:
-            break
+    while not _are_enough(times, platform):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)

@@ -98,7 +98,7 @@ class Results(BaseModel):
 
     def write(self, path: pathlib.Path) -> None:
         partial = path.with_suffix(".partial")
-        partial.write_text(self.model_dump_json(indent=1, exclude_none=True) + "\n", encoding="utf-8")
+        partial.write_text(self.model_dump_json(exclude_none=True) + "\n", encoding="utf-8")
         partial.replace(path)
 
     def merge(self, name: str, result: CaseResult) -> None:

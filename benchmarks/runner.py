@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -17,7 +18,7 @@ from benchmarks.work import Step, least_bytes
 Entry = tuple[Case, Sequence[Contender]]
 
 # A wave ends once it holds this many programs. Each waits in a process of its own, on a GPU with a CUDA context.
-_WAVE_PROGRAMS = {"cpu": 8, "gpu": 24}
+_WAVE_PROGRAMS = {"cpu": 8, "gpu": 40}
 
 
 def waves(entries: Sequence[Entry], platform: str) -> Iterator[list[Entry]]:
@@ -86,7 +87,8 @@ class Runner:
         if "torch" not in contender.needs:
             return worker.Worker()
         hidden = {"CUDA_VISIBLE_DEVICES": ""} if self.machine.platform == "cpu" else {}
-        return worker.Worker(JAX_PLATFORMS="cpu", TORCHINDUCTOR_CACHE_DIR=self.torch_cache, **hidden)
+        empty = tempfile.mkdtemp(dir=self.torch_cache)  # A shared cache would shorten later compile times.
+        return worker.Worker(JAX_PLATFORMS="cpu", TORCHINDUCTOR_CACHE_DIR=empty, **hidden)
 
     def _compile(self, process: worker.Worker, case: Case, contender: Contender) -> float:
         return process.call(worker.compile_program, contender, case.work, self.machine.platform, self.most_bytes)

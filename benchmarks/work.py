@@ -171,16 +171,21 @@ class Dense:
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """`Σ_i w[i]·(fixed·x)`, elementwise, for x of `(batch, size, size)`. No contender may take w out of the sum."""
+    """`Σ_i w[i]·(fixed·x)`, elementwise, for x of `(batch, size, size)`; with `tanh`, the sum of those terms' tanh.
+
+    memconv finds that the first is linear in w, and sums w first. The second leaves it no such shortcut.
+    """
 
     length: int
     batch: int
     size: int
+    tanh: bool = False
     dtype = "float32"
     terms = instructions = 0
 
     def __str__(self) -> str:
-        return f"{self.length} terms w[i]·(M·x) on {_times(self.output_shape)}"
+        term = "tanh(w[i]·(M·x))" if self.tanh else "w[i]·(M·x), linear in w,"
+        return f"{self.length} terms {term} on {_times(self.output_shape)}"
 
     @property
     def output_shape(self) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ class Contender:
             error. "scale" does the ordinary layer's work instead, and is no rival.
         applies: whether it can do a piece of work at all.
         needs: the modules that must be installed.
-        slow_on: the platforms on which, for work of many terms, another form in its library is several times faster.
+        slow_on: the platforms on which, for work of many terms, another form in its library is faster.
     """
 
     name: str

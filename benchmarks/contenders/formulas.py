@@ -149,12 +149,13 @@ def function_of(lib: Library, work: Work, conv: Callable[[Conv], Function]) -> F
         layer = function_of(lib, work.layer, conv)
         return lambda a: layer({"x": a["x"], "kernel": lib.take(a["free"].reshape(-1), a["table"])})
     if isinstance(work, Loop):
-        return lambda a: sum(loop_term(a["w"][i], a["fixed"], a["x"]) for i in range(work.length))
+        return lambda a: sum(loop_term(lib.xp, work, a["w"][i], a["fixed"], a["x"]) for i in range(work.length))
     return _resnet_loss(lib, work, {path: function_of(lib, layer, conv) for path, layer in work.layers().items()})
 
 
-def loop_term(w: Array, fixed: Array, x: Array) -> Array:
-    return w * (fixed * x)
+def loop_term(xp: Any, loop: Loop, w: Array, fixed: Array, x: Array) -> Array:
+    term = w * (fixed * x)
+    return xp.tanh(term) if loop.tanh else term
 
 
 def cross_entropy(xp: Any, logits: Array, labels: Array) -> Array:

@@ -9,13 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from benchmarks import machine
 from benchmarks.contenders import formulas
 from benchmarks.contenders.formulas import Function
 from benchmarks.contenders.jax_program import JaxProgram
 from benchmarks.work import Conv, Inputs, Loop, Work
 
-# The sums of one piece of rows stay in a CPU core's cache. A GPU takes far larger pieces.
-_SUMS_PER_PIECE = {"cpu": 2**16, "gpu": 2**24}
+# The sums of one piece of rows stay in a CPU's cache. A GPU takes far larger pieces.
+_SUMS_PER_PIECE = {"cpu": 2**20, "gpu": 2**24}
+# This pass of XLA turns a whole scan into one kernel, which runs on one CPU core.
+_THREADED_LOOPS = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
 _SHORT_SUM = 16
 
 
@@ -88,13 +91,18 @@ def _scanned_gradients(layer: Conv, g: jax.Array, rows: jax.Array, *filters: jax
     return jnp.concatenate(jnp.moveaxis(d_rows[..., 0], 1, 3))[: len(rows)], *d_filters
 
 
-def _scanned(layer: Conv) -> Function:
-    """A scan over K in pieces of rows; with a reduction, one series at a time."""
+def _scanned(layer: Conv, loops: int = 1) -> Function:
+    """A scan over K in pieces of rows; with a reduction, `loops` loops side by side take one series at a time."""
     apply = formulas.contracted(JAX, layer, with_gradients(_scanned_sums, _scanned_gradients), by_winners=True)
     if not layer.reduce:
         return apply
     apply = apply if layer.reduce == "min" else jax.checkpoint(apply, prevent_cse=False)
-    return lambda a: lax.map(lambda x: apply(a | {"x": x[None]})[0], a["x"])
+
+    def in_parts(a: Inputs) -> jax.Array:
+        parts = jnp.array_split(a["x"], min(loops, layer.batch))
+        return jnp.concatenate([lax.map(lambda x: apply(a | {"x": x[None]})[0], part) for part in parts])
+
+    return in_parts
 
 
 def _plain(layer: Conv) -> Function:
@@ -109,7 +117,7 @@ def checkpointed(work: Work) -> JaxProgram:
     """Each layer under `jax.checkpoint`; the loop as a scan of checkpointed terms."""
 
     def loop(a: Inputs) -> jax.Array:
-        term = jax.checkpoint(formulas.loop_term, prevent_cse=False)
+        term = jax.checkpoint(functools.partial(formulas.loop_term, jnp, work), prevent_cse=False)
         return lax.scan(lambda y, w: (y + term(w, a["fixed"], a["x"]), None), jnp.zeros_like(a["x"]), a["w"])[0]
 
     if isinstance(work, Loop):
@@ -124,7 +132,10 @@ def by_hand(work: Work) -> JaxProgram:
     def fused(layer: Conv) -> Function:
         return formulas.contracted(JAX, layer, with_gradients(_plain_sums, _gradients), by_winners=True)
 
-    return JaxProgram(work, formulas.function_of(JAX, work, _scanned if jax.default_backend() == "cpu" else fused))
+    if jax.default_backend() != "cpu":
+        return JaxProgram(work, formulas.function_of(JAX, work, fused))
+    function = formulas.function_of(JAX, work, functools.partial(_scanned, loops=machine.cores()))
+    return JaxProgram(work, function, options=None if isinstance(work, Conv) and work.reduce else _THREADED_LOOPS)
 
 
 def expanded(work: Work) -> JaxProgram:

@@ -13,10 +13,13 @@ from memconv.memory.report import MemoryReport
 
 
 class JaxProgram:
-    """Compiled ahead of time, so that it is sized by XLA's plan before anything is put on the device."""
+    """Compiled ahead of time, so that it is sized by XLA's plan before anything is put on the device.
 
-    def __init__(self, work: Work, function: Function, *, float64: bool = False) -> None:
-        self.work, self.function, self.float64 = work, function, float64
+    `options` go to XLA's compiler.
+    """
+
+    def __init__(self, work: Work, function: Function, *, float64: bool = False, options: Any = None) -> None:
+        self.work, self.function, self.float64, self.options = work, function, float64, options
         self.platform = jax.default_backend()
         self.inputs = {name: self._widened(array) for name, array in inputs_of(work).items()}
 
@@ -33,12 +36,12 @@ class JaxProgram:
     def compile(self, most_bytes: float) -> float:
         cotangent = jax.ShapeDtypeStruct(self.work.output_shape, np.float64 if self.float64 else self.work.dtype)
         start = time.perf_counter()
-        self._both = jax.jit(self.both_passes).lower(self.inputs, cotangent).compile()
+        self._both = jax.jit(self.both_passes).lower(self.inputs, cotangent).compile(self.options)
         seconds = time.perf_counter() - start
         self._peak_bytes = MemoryReport.from_compiled(self._both).peak_bytes
         require_fit(self._peak_bytes, most_bytes)
         if not (self.float64 or isinstance(self.work, Step)):
-            self._forward = jax.jit(self.function).lower(self.inputs).compile()
+            self._forward = jax.jit(self.function).lower(self.inputs).compile(self.options)
         return seconds
 
     def load(self) -> None:

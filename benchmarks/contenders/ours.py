@@ -1,5 +1,7 @@
 """memconv itself, through its public functions and with their defaults."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -18,7 +20,8 @@ def build(work: Work) -> JaxProgram:
         case Tied():
             return JaxProgram(work, lambda a: _tied(work, a))
         case Loop():
-            return JaxProgram(work, lambda a: memconv.accumulate(loop_term, a["w"], a["fixed"], a["x"]))
+            term = functools.partial(loop_term, jnp, work)
+            return JaxProgram(work, lambda a: memconv.accumulate(term, a["w"], a["fixed"], a["x"]))
         case Step():
             return JaxProgram(work, _loss(work))
     raise TypeError(f"memconv has no form of work={work!r}")

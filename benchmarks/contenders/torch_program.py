@@ -18,6 +18,8 @@ from benchmarks.work import Conv, Step, Work, cotangent_of, inputs_of, is_learne
 
 # On a CPU, each compile would warn that there is no GPU.
 logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+# Users probe their C++ compiler once. Each worker has an empty cache, and would add that to its compile time.
+torch._inductor.config.cpp.vec_isa_ok = True
 
 # The most arrays of a layer's unreduced output that any form here holds at once.
 _LIVE_OUTPUTS = 12
