@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -120,12 +121,10 @@ def _plan(config: Config, label: str, target: str | None, fit: int | None) -> di
 
 def _print_table(rows: list[dict[str, Any]], columns: dict[str, Any], title: str, caption: str) -> None:
     """A table with a heading line for each config, and one column for each function of a row in `columns`."""
-    cells, name = [], None
-    for row in rows:
-        if row["config"] != name:
-            name = row["config"]
-            cells.append([f"{name}, batch {row['batch_size']}"])
-        cells.append([f"  {row['form']}", *(cell(row) for cell in columns.values())])
+    cells = []
+    for name, group in itertools.groupby(rows, lambda row: row["config"]):
+        cells.append([name])
+        cells += [[f"  {row['form']}", *(cell(row) for cell in columns.values())] for row in group]
     console().print(make_table(["network", *columns], cells, title=title, caption=caption, numeric=list(columns)))
 
 
@@ -135,10 +134,12 @@ def _bytes_cell(key: str, row: dict[str, Any]) -> str:
 
 def _show(rows: list[dict[str, Any]], target: str, fit: int | None) -> None:
     columns = {heading: functools.partial(_bytes_cell, key) for key, heading in _BYTE_COLUMNS.items()}
-    caption = "Kept activations are counted before XLA optimises. Temporaries and the peak are XLA's plan."
-    _print_table(rows, columns, f"Memory of one training step on {target}", caption)
+    caption = "Kept activations are counted before XLA optimises.\nTemporaries and the peak are XLA's plan."
+    batches = list({row["config"]: str(row["batch_size"]) for row in rows}.values())
+    batch = batches[0] if len(set(batches)) == 1 else ", ".join(batches)
+    _print_table(rows, columns, f"Memory of one training step on {target}, batch {batch}", caption)
     if fit is not None:
-        batch = {"largest batch": lambda row: f"{row['largest_batch'] or 'none fits'}"}
-        _print_table(rows, batch, f"Planned to fit {format_bytes(fit)} on {target}", "")
+        largest = {"largest batch": lambda row: f"{row['largest_batch'] or 'none fits'}"}
+        _print_table(rows, largest, f"Planned to fit {format_bytes(fit)} on {target}", "")
     if "measured" in rows[0]:
         _print_table(rows, compare_measure.COLUMNS, *compare_measure.title_and_caption(rows))

@@ -1,5 +1,6 @@
 """The memory that a config's step will need, beside other ways of computing it."""
 
+import functools
 import itertools
 import math
 
@@ -22,6 +23,7 @@ def ordinary_twin(config: Config) -> Config:
     return config.replace(model={"conv": "ordinary", "metric": "auto", "implementation": "auto"})
 
 
+@functools.cache
 def plan(config: Config, target: str | None = None) -> MemoryReport:
     """XLA's plan for one training step on one device: this machine's, or the card `target`."""
     step, args = abstract_step(config)

@@ -1,5 +1,6 @@
 """Arguments of any kind (arrays, shapes, Flax modules, strings, flags) as JAX's tracers want them."""
 
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,10 +27,13 @@ def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     return [leaf for leaf in leaves if is_array(leaf)], rebuild
 
 
-def check_callable(fn: Any) -> None:
-    """Refuse a result that was passed in place of its function."""
+def as_pytree(fn: Any) -> Callable[..., Any]:
+    """`fn`, such that `split_arrays` finds the weights of a module that it is, or whose method it is."""
     if not callable(fn):
         raise TypeError(f"fn must be a function, got a value of type {type(fn).__name__}")
+    if inspect.ismethod(fn) and _is_nnx(fn.__self__, "Module"):
+        return jax.tree_util.Partial(fn.__func__, fn.__self__)
+    return fn
 
 
 def is_float(array: Any) -> bool:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
-from memconv.memory.arguments import check_callable, is_float, nnx_variables, split_arrays
+from memconv.memory.arguments import as_pytree, is_float, nnx_variables, split_arrays
 from memconv.memory.graph import Step, Value
 from memconv.memory.packing import FORMATS, Packing
 from memconv.memory.passes import Passes
@@ -144,7 +144,8 @@ def compress_residuals(fn: Callable[P, R], dtype: DTypeLike) -> Callable[P, R]:
     Inside `jax.lax.scan`, wrap the body. Large values do not overflow, and NaN and infinity stay what they are.
 
     Args:
-        fn: a function of arrays, pytrees and Flax modules. An NNX module whose state changes must be an argument.
+        fn: an NNX module, or a function of arrays, pytrees and Flax modules. As under `jax.jit`, it cannot change
+            the state of a module that it closes over.
         dtype: `jnp.bfloat16`, `jnp.float16`, `jnp.int8`, or the name of one.
 
     >>> import jax, jax.numpy as jnp, memconv
@@ -152,20 +153,19 @@ def compress_residuals(fn: Callable[P, R], dtype: DTypeLike) -> Callable[P, R]:
     >>> [memconv.saved_residuals(f, x).total_bytes for f in (jnp.sin, compress_residuals(jnp.sin, "int8"))]
     [4096, 1056]
     """
-    check_callable(fn)
-    format = _format_name(dtype)
+    function, format = as_pytree(fn), _format_name(dtype)
 
     @functools.wraps(fn, updated=())
     def compressed(*args: P.args, **kwargs: P.kwargs) -> R:
-        arrays, rebuild_arguments = split_arrays((args, kwargs))
+        arrays, rebuild_arguments = split_arrays((function, args, kwargs))
         rebuild_results: Any = None
 
         def flat(*arrays: Any) -> list[Any]:
             nonlocal rebuild_results
-            args, kwargs = rebuild_arguments(arrays)
-            variables = nnx_variables((args, kwargs))
+            function, args, kwargs = rebuild_arguments(arrays)
+            variables = nnx_variables((function, args, kwargs))
             before = [variable.get_raw_value() for variable in variables]
-            result = fn(*args, **kwargs)
+            result = function(*args, **kwargs)
             after = [variable.get_raw_value() for variable in variables]
             changed = {index: value for index, value in enumerate(after) if value is not before[index]}
             results, rebuild_results = split_arrays((result, changed))
@@ -179,7 +179,7 @@ def compress_residuals(fn: Callable[P, R], dtype: DTypeLike) -> Callable[P, R]:
             return jax.core.eval_jaxpr(program.jaxpr, arrays[:count], *arrays[count:])
 
         result, changed = rebuild_results(_with_packed_residuals(closed, format)(*program.consts, *arrays))
-        variables = nnx_variables((args, kwargs))
+        variables = nnx_variables((function, args, kwargs))
         for index, value in changed.items():
             variables[index].set_raw_value(value)
         return result

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 
 @dataclasses.dataclass(eq=False)
@@ -20,7 +21,7 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    """One operation. `calls` holds the calls of jitted functions that led to it, outermost first."""
+    """One operation. `calls` holds the jitted calls, loops and branches that led to it, outermost first."""
 
     equation: JaxprEqn
     calls: tuple[JaxprEqn, ...]
@@ -35,6 +36,12 @@ class Step:
     def name_stack(self) -> source_info_util.NameStack:
         stacks = (equation.source_info.name_stack for equation in (*self.calls, self.equation))
         return sum(stacks, source_info_util.new_name_stack())
+
+    @functools.cached_property
+    def bodies(self) -> list["Graph"]:
+        """The body of a loop or a checkpoint, or the branches of a condition. Their outputs are this step's."""
+        jaxprs = jaxprs_in_params(self.equation.params) if self.name in ("scan", "cond", "remat2", "shard_map") else ()
+        return [Graph(ClosedJaxpr(j, [None] * len(j.constvars)), (*self.calls, self.equation)) for j in jaxprs]
 
     def origin(self) -> contextlib.AbstractContextManager[None]:
         """A context that gives new operations the names and source lines of this one."""
@@ -53,11 +60,11 @@ class Step:
 class Graph:
     """The `inputs`, `steps` and `outputs` of a jaxpr. An array is one `Value` however often it is passed on."""
 
-    def __init__(self, program: ClosedJaxpr) -> None:
+    def __init__(self, program: ClosedJaxpr, calls: tuple[JaxprEqn, ...] = ()) -> None:
         self.steps: list[Step] = []
         self.inputs = [Value(variable.aval) for variable in program.jaxpr.invars]
         self._constants: dict[int, Value] = {}
-        self.outputs = self._add(program, self.inputs, ())
+        self.outputs = self._add(program, self.inputs, calls)
 
     def _constant(self, aval: Any, constant: Any) -> Value:
         return self._constants.setdefault(id(constant), Value(aval, constant=constant))

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from memconv.memory.arguments import is_float
 from memconv.memory.graph import Graph, Step, Value
@@ -43,12 +42,10 @@ def _divisors(steps: Iterable[Step]) -> set[Value]:
     for step in steps:
         if step.name == "div":
             found.update(_sources(step.inputs[1:]))
-        if step.name in ("scan", "cond", "remat2"):
-            for jaxpr in jaxprs_in_params(step.equation.params):
-                body = Graph(ClosedJaxpr(jaxpr, [None] * len(jaxpr.constvars)))
-                inner = _divisors(body.steps)
-                operands = zip(reversed(step.inputs), reversed(body.inputs), strict=False)
-                found.update(_sources(outer for outer, value in operands if value in inner))
+        for body in step.bodies:
+            inner = _divisors(body.steps)
+            operands = zip(reversed(step.inputs), reversed(body.inputs), strict=False)
+            found.update(_sources(outer for outer, value in operands if value in inner))
     return found
 
 

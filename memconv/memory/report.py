@@ -76,8 +76,8 @@ def memory_report(fn: Callable[..., Any], *args: Any, target: str | None = None)
     """XLA's memory plan for `fn(*args)`. It compiles `fn`, and allocates and runs nothing.
 
     Args:
-        fn: any function that JAX can trace. For a training step's memory, pass the step or `jax.grad(loss)`.
-            A jitted function keeps its donated and static arguments.
+        fn: any function or NNX module that JAX can trace. For a training step's memory, pass the step or
+            `jax.grad(loss)`. A jitted function keeps its donated and static arguments.
         *args: arrays, `jax.ShapeDtypeStruct`s, Flax modules, or pytrees of them. Other values are constants.
             With sharded arguments, the figures are for each device.
         target: "h100" or "a100" to compile for that card without having one, which needs the `target` extra.

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import jax.numpy as jnp
 
-from memconv.memory.arguments import check_callable, is_array, is_float, learnable, split_arrays
-from memconv.memory.graph import Graph, Value
+from memconv.memory.arguments import as_pytree, is_array, is_float, learnable, split_arrays
+from memconv.memory.graph import Graph, Step, Value
 from memconv.memory.report import MemoryReport, memory_report
 from memconv.memory.sources import layer_name, operation_name, source_line
 from memconv.memory.tables import ShownAsTable, format_bytes, make_table
@@ -33,6 +33,7 @@ class Residual:
         name: the argument's name, or the operation that made the activation.
         layer: the `jax.named_scope`s around that operation.
         source: the user's line that led to it, as "file:line (function)".
+        on_host: whether a policy has offloaded it to the host's memory.
     """
 
     shape: tuple[int, ...]
@@ -41,6 +42,7 @@ class Residual:
     name: str = ""
     layer: str = ""
     source: str = ""
+    on_host: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +85,8 @@ class SavedResiduals(ShownAsTable, Sequence[Residual]):
         except (RuntimeError, ValueError, ImportError) as error:  # What traces may still not compile here.
             return f"{count}\nXLA's plan is unavailable: {str(error).splitlines()[0]}"
         temporaries, peak = format_bytes(plan.temp_bytes), format_bytes(plan.peak_bytes)
-        return f"{count}\nXLA's plan for {plan.target}: {temporaries} of temporaries, {peak} at the peak."
+        host = f", {format_bytes(plan.host_temp_bytes)} on the host" if plan.host_temp_bytes else ""
+        return f"{count}\nXLA's plan for {plan.target}: {temporaries} of temporaries, {peak} at the peak{host}."
 
     def table(self, limit: int | None = _ROWS_SHOWN) -> "Table":
         """The `limit` largest rows, or all with None, as a table for the rich library."""
@@ -91,7 +94,7 @@ class SavedResiduals(ShownAsTable, Sequence[Residual]):
         cells = [
             (
                 format_bytes(row.nbytes),
-                f"{row.dtype}{list(row.shape)}",
+                f"{row.dtype}{list(row.shape)}{' on the host' if row.on_host else ''}",
                 row.name if row.kind == "activation" else f"{row.kind} {row.name}",
                 row.layer,
                 Path(row.source).name,
@@ -109,7 +112,7 @@ class SavedResiduals(ShownAsTable, Sequence[Residual]):
 
 
 def _argument_names(fn: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:
-    """A name such as "params['w']" for each array in `args`."""
+    """A name such as "params['w']" for each array in `(fn, args)`."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except ValueError:  # Some built-in functions have no signature.
@@ -118,21 +121,21 @@ def _argument_names(fn: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:
     names += [f"args[{index}]" for index in range(len(names), len(args))]
     return [
         name + jax.tree_util.keystr(path)
-        for name, arg in zip(names, args, strict=False)
+        for name, arg in zip(["fn", *names], [fn, *args], strict=False)
         for path, leaf in jax.tree.leaves_with_path(arg)
         if is_array(leaf)
     ]
 
 
-def _differentiated(args: tuple[Any, ...], argnums: int | Sequence[int] | None) -> list[int]:
-    """The positions, among the arrays in `args`, of those that get a gradient."""
+def _differentiated(fn: Any, args: tuple[Any, ...], argnums: int | Sequence[int] | None) -> list[int]:
+    """The positions, among the arrays in `(fn, args)`, of those that get a gradient."""
     numbers = range(len(args)) if argnums is None else argnums if isinstance(argnums, Sequence) else [argnums]
     if not all(isinstance(number, int) and -len(args) <= number < len(args) for number in numbers):
         raise ValueError(f"argnums must be positions among the {len(args)} arguments, got argnums={argnums!r}")
     chosen = {number % len(args) for number in numbers}
-    flags = [flag and number in chosen for number, arg in enumerate(args) for flag in learnable(arg)]
-    if not any(flags):
-        raise ValueError(f"no argument to differentiate holds a floating-point array, with argnums={argnums!r}")
+    flags = learnable(fn) + [flag and number in chosen for number, arg in enumerate(args) for flag in learnable(arg)]
+    if not any(flags) or (argnums is not None and not all(any(learnable(args[number])) for number in chosen)):
+        raise ValueError(f"an argument to differentiate must hold a floating-point array, got argnums={argnums!r}")
     return [position for position, flag in enumerate(flags) if flag]
 
 
@@ -143,6 +146,17 @@ def _original(value: Value) -> Value:
     return value
 
 
+def _maker(value: Value) -> Step | None:
+    """The operation that computed `value`, inside a loop or a branch if need be, and before it moved to the host."""
+    if not (step := (value := _original(value)).step):
+        return None
+    index = step.outputs.index(value)
+    inner = [step.inputs[index]] if step.name == "device_put" else [body.outputs[index] for body in step.bodies]
+    makers = filter(None, map(_maker, inner))
+    # A branch fills the places of the other branches' residuals with constants.
+    return next((maker for maker in makers if any(operand.constant is None for operand in maker.inputs)), step)
+
+
 def _rows(graph: Graph, names: Sequence[str]) -> list[Residual]:
     arguments = dict(zip(graph.inputs, names, strict=True))
     rows = []
@@ -150,8 +164,9 @@ def _rows(graph: Graph, names: Sequence[str]) -> list[Residual]:
         row = functools.partial(Residual, value.aval.shape, value.aval.dtype)
         if value in arguments:
             rows.append(row("argument", arguments[value]))
-        elif value.step:
-            rows.append(row("activation", operation_name(value.step), layer_name(value.step), source_line(value.step)))
+        elif step := _maker(value):
+            on_host = value.aval.memory_space == jax.memory.Space.Host
+            rows.append(row("activation", operation_name(step), layer_name(step), source_line(step), on_host))
         elif value.aval.shape:  # A scalar constant is part of the code.
             rows.append(row("constant"))
     return rows
@@ -166,7 +181,8 @@ def saved_residuals(
     a device needs can be far less, or more: that figure is the result's `plan`, which printing shows as well.
 
     Args:
-        fn: the forward function, such as a loss; not its gradient.
+        fn: the forward function, such as a loss; not its gradient. If it is an NNX module, its parameters get
+            gradients. What it closes over gets none.
         *args: arrays, `jax.ShapeDtypeStruct`s, Flax modules, or pytrees of them. Other values are constants.
         argnums: the arguments that get a gradient; all of them by default. Integers and NNX state never do.
         target: the card to trace and plan for, as in `memory_report`.
@@ -176,15 +192,15 @@ def saved_residuals(
     >>> sorted(row.name for row in kept), kept.total_bytes, kept.activation_bytes
     (['cos', 'sin', 'x'], 12288, 8192)
     """
-    check_callable(fn)
-    arrays, rebuild = split_arrays(args)
-    positions = _differentiated(args, argnums)
+    fn = as_pytree(fn)
+    arrays, rebuild = split_arrays((fn, args))
+    positions = _differentiated(fn, args, argnums)
 
     def forward(*arrays: jax.Array) -> tuple[list[jax.Array], Any]:
         def of_differentiated(*chosen: jax.Array) -> list[jax.Array]:
             replaced = dict(zip(positions, chosen, strict=True))
-            result = fn(*rebuild([replaced.get(index, array) for index, array in enumerate(arrays)]))
-            return list(filter(is_float, split_arrays(result)[0]))
+            fn, args = rebuild([replaced.get(index, array) for index, array in enumerate(arrays)])
+            return list(filter(is_float, split_arrays(fn(*args))[0]))
 
         return jax.vjp(of_differentiated, *(arrays[index] for index in positions))
 

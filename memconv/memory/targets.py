@@ -12,7 +12,7 @@ from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from memconv.memory import plugin
-from memconv.memory.arguments import check_callable, is_array, split_arrays
+from memconv.memory.arguments import as_pytree, is_array, split_arrays
 
 plugin.skip_library_check_without_gpu()
 
@@ -130,17 +130,17 @@ def _placed(leaf: Any, target: str, mesh: Mesh | None) -> Any:
     return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding, weak_type=getattr(leaf, "weak_type", False))
 
 
-def _lower(fn: Callable[..., Any], args: tuple[Any, ...]) -> jax.stages.Lowered:
-    if hasattr(fn, "lower"):  # Already jitted: its donated and static arguments hold.
+def _lower(fn: Callable[..., Any], *args: Any) -> jax.stages.Lowered:
+    if hasattr(fn, "lower") and not split_arrays(fn)[0]:  # Already jitted: its donated and static arguments hold.
         return fn.lower(*args)
-    arrays, rebuild = split_arrays(args)
+    arrays, rebuild = split_arrays((fn, args))
 
     def program(*arrays: jax.Array) -> Any:
-        args = rebuild(arrays)
-        result = fn(*args)
+        fn, args = rebuild(arrays)
+        results = split_arrays(fn(*args))[0]
         # What fn changed in place, as NNX optimisers do, is a result too: else XLA would drop the work behind it.
         given = set(map(id, arrays))
-        return result, [leaf for leaf in split_arrays(args)[0] if id(leaf) not in given]
+        return results, [leaf for leaf in split_arrays((fn, args))[0] if id(leaf) not in given]
 
     return jax.jit(program, keep_unused=True).lower(*arrays)
 
@@ -153,11 +153,16 @@ def compile_for(target: str | None, fn: Callable[..., Any], *args: Any) -> jax.s
     `args` may hold arrays, `jax.ShapeDtypeStruct`s and Flax modules. Other values are constants, unless `fn` is
     already jitted. Arguments sharded over a mesh, concrete or abstract, are compiled for as many cards as it has.
     """
-    check_callable(fn)
+    call = (as_pytree(fn), *args)
     if target is None:
         # On a CPU, optimising the machine code takes most of the time and changes nothing in the plan.
-        return _lower(fn, args).compile({"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {})
-    mesh = _target_mesh(target, args)
-    args = jax.tree.map(lambda leaf: _placed(leaf, target, mesh), args)
+        return _lower(*call).compile({"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {})
+    mesh = _target_mesh(target, call)
+    call = jax.tree.map(lambda leaf: _placed(leaf, target, mesh), call)
     with jax.set_mesh(mesh) if mesh else target_context(target):
-        return _lower(fn, args).compile(_COMPILER_OPTIONS)
+        try:
+            return _lower(*call).compile(_COMPILER_OPTIONS)
+        except RuntimeError as error:
+            if "Unknown backend" in str(error):
+                error.add_note(f"A host callback, such as jax.debug.print, cannot be compiled for target={target!r}.")
+            raise

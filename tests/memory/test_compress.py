@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
@@ -200,12 +200,23 @@ def test_a_sharded_batch_stays_sharded(kind):
     assert "all-gather" not in compiled.as_text()
 
 
-def test_an_nnx_argument_keeps_its_new_batch_statistics():
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_normalisation_keeps_its_input_once_and_bears_a_large_mean(dtype):
+    def fn(x, scale):
+        x = (x + 20).astype(dtype)
+        return (linen.LayerNorm(use_bias=False).apply({"params": {"scale": scale}}, x) * weights).sum()
+
+    x, weights, scale = normal(512, 64), normal(512, 64, seed=1), np.ones(64, np.float32)
+    compressed = compress_residuals(fn, "int8")
+    assert sum(row.dtype == jnp.int8 for row in memconv.saved_residuals(compressed, x, scale, argnums=0)) == 2
+    assert error(*(jax.jit(jax.grad(f, (0, 1)))(x, scale) for f in (compressed, fn))) < 3e-2
+
+
+def test_an_nnx_module_keeps_its_new_batch_statistics():
     def run(wrap):
         rngs = nnx.Rngs(0)
         model = nnx.Sequential(nnx.Linear(64, 64, rngs=rngs), nnx.BatchNorm(64, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
-        loss = wrap(lambda model, x: jnp.sin(model(x)).sum())
-        gradients = nnx.jit(nnx.grad(loss))(model, normal(128, 64))
+        gradients = nnx.jit(nnx.grad(lambda model, x: jnp.sin(wrap(model)(x)).sum()))(model, normal(128, 64))
         return gradients, nnx.state(model, (nnx.BatchStat, nnx.RngCount))
 
     (gradients, state), (want_gradients, want_state) = run(lambda f: compress_residuals(f, "int8")), run(lambda f: f)

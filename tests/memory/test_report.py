@@ -108,6 +108,18 @@ def test_errors_name_the_argument():
         memconv.memory_report(np.ones(4))
 
 
+@needs_extra
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="with a GPU, callbacks compile")
+def test_a_callback_is_named_as_the_reason_that_a_target_fails():
+    with pytest.raises(RuntimeError, match="host callback"):
+        memconv.memory_report(lambda x: jax.debug.print("{}", x), floats(4), target="h100")
+
+
+def test_the_plan_is_that_of_the_program_that_runs():
+    fn, x = jax.jit(jax.grad(lambda x: jax.nn.softmax(jnp.sin(x @ x.T)).var())), floats(256, 64)
+    assert memconv.memory_report(fn, x).temp_bytes == fn.lower(x).compile().memory_analysis().temp_size_in_bytes
+
+
 def run_python(code):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
     return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=False)

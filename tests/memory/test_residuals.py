@@ -1,4 +1,5 @@
 import inspect
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -123,3 +124,27 @@ def test_the_table_shows_the_plan_and_keeps_names_as_text():
 def test_bad_argnums(argnums):
     with pytest.raises(ValueError, match="argnums="):
         memconv.saved_residuals(jnp.sin, floats(4), argnums=argnums)
+
+
+def test_a_row_from_a_loop_or_a_branch_names_the_line_inside():
+    def body(x, _):
+        return jax.lax.cond(x[0] > 0, lambda: jnp.sin(x), lambda: x), None
+
+    largest = memconv.saved_residuals(lambda x: jax.lax.scan(body, x, length=3)[0], floats(64))[0]
+    assert (largest.shape, largest.name) == ((3, 64), "cos")
+    assert largest.source.startswith(here(-4))
+
+
+def test_an_offloaded_row_says_so():
+    fn = jax.checkpoint(lambda x: jnp.sin(x @ x), policy=memconv.policies.offload_layer_outputs)
+    rows = {row.name: row.on_host for row in memconv.saved_residuals(fn, floats(8, 8))}
+    assert rows == {"x": False, "dot_general": True}
+
+
+@pytest.mark.parametrize("method", [False, True])
+def test_an_nnx_module_is_a_function(method):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(8, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+    fn, x = model.__call__ if method else model, floats(16, 8)
+    assert memconv.saved_residuals(fn, x).total_bytes == memconv.saved_residuals(operator.call, model, x).total_bytes
+    assert memconv.memory_report(fn, x).argument_bytes == (16 * 8 + 8 * 4 + 5 * 4) * 4
