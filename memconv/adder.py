@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from memconv import arguments, names
 from memconv.batches import over_batch
 from memconv.contraction.backend import Backend
-from memconv.contraction.convolve import convolve
+from memconv.contraction.convolve import Convolution
 from memconv.contraction.metrics import ADDER
 from memconv.contraction.sums import summing_dtype
 from memconv.window import Ints, Padding, Window
@@ -50,7 +50,7 @@ def adder_conv(
     if eta is not None and (
         isinstance(eta, bool) or not isinstance(eta, numbers.Real) or not 0 < float(eta) < math.inf
     ):
-        raise ValueError(f"eta must be a positive number or None, got eta={eta!r}")
+        raise ValueError(f"eta must be a positive Python number or None, got eta={eta!r}")
     dtype, (x, kernel) = arguments.floating(x=x, kernel=kernel)
     window = Window.of(
         x.shape,
@@ -69,7 +69,7 @@ def adder_conv(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _adder(window: Window, backend: Backend, dtype: jnp.dtype, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return -over_batch(functools.partial(convolve, ADDER, window, backend, dtype), window.batch_rank(x), [x], [kernel])
+    return -over_batch(Convolution(ADDER, window, backend, dtype), window.batch_rank(x), [x], [kernel])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

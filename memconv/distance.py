@@ -56,7 +56,7 @@ def distance_conv(
         per_channel: give one distance for each channel of the kernel, instead of one over all of them.
         reduce: "min", "mean" or "softmin" over all positions, without holding the map of distances.
             "softmin" is `Σ d·softmax(−d / temperature)`; "min" sends its gradient to the first best match.
-        temperature: a positive scalar. It may be traced, and has a gradient.
+        temperature: a positive scalar. It may be traced, and has a gradient; traced, 0 or less gives the minimum.
         lengths: with `reduce` and one spatial axis, the valid length of each series, of shape `batch`. Each series
             is padded and matched as if it ended there. A length that leaves no window, or that exceeds the series,
             is an error. If it is traced, the first gives +inf with a gradient of 0, and the second is the whole series.
@@ -77,6 +77,8 @@ def best_match(
     *,
     metric: str = "l2",
     per_channel: bool = False,
+    reduce: str | None = "min",
+    temperature: ArrayLike = 1.0,
     lengths: ArrayLike | None = None,
     normalize: bool = False,
     padding: Padding = "VALID",
@@ -87,6 +89,8 @@ def best_match(
 ) -> tuple[jax.Array, jax.Array]:
     """The least distance of each filter, as `distance_conv(..., reduce="min")` gives it, and where it lies.
 
+    The arguments are `distance_conv`'s, so one set of options serves both. `reduce` must be "min" or None.
+
     >>> distance, position = best_match(jnp.array([[9.0], [1.0], [2.0]]), jnp.array([[[1.0]], [[3.0]]]))
     >>> distance.tolist(), position.tolist()
     ([1.0], [1])
@@ -96,7 +100,8 @@ def best_match(
         matches the first wins, and a window with a NaN wins over all others. A series whose traced length leaves no
         window has the position −1.
     """
-    distance, position = _match(**locals(), reduce="min", temperature=1.0)
+    arguments.one_of("reduce", reduce, ("min", None))
+    distance, position = _match(**(locals() | {"reduce": "min"}))
     return distance, position
 
 
@@ -177,8 +182,7 @@ def _joint(
     distance, window, filters = layer.distance, layer.window, layer.distance.filters(kernel)
 
     def distances(window: Window, x: jax.Array, *_: jax.Array) -> jax.Array:
-        sums = distance.sums(window, x, filters, None if distance.root else layer.dtype)
-        return distance.finish(sums).astype(layer.dtype)
+        return distance(window, x, filters, layer.dtype)
 
     if layer.reduce is None and (distance.plain or not distance.normalize):
         return (distances(window, x),)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from memconv import arguments, names
 from memconv.batches import over_batch
 from memconv.contraction.backend import Backend
-from memconv.contraction.convolve import convolve
+from memconv.contraction.convolve import Convolution
 from memconv.contraction.metrics import L1, SQUARED_L2, Metric
 from memconv.window import Ints, Padding, Window
 
@@ -72,4 +72,4 @@ def similarity_conv(
 def _similarity(
     metric: Metric, window: Window, backend: Backend, dtype: jnp.dtype, x: jax.Array, *kernels: jax.Array
 ) -> jax.Array:
-    return over_batch(functools.partial(convolve, metric, window, backend, dtype), window.batch_rank(x), [x], kernels)
+    return over_batch(Convolution(metric, window, backend, dtype), window.batch_rank(x), [x], kernels)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 Ints = int | Sequence[int] | None
@@ -21,6 +22,20 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def _listed(value: Any) -> Any:
+    """NumPy and JAX arrays as Python numbers and lists."""
+    return (
+        value.tolist()
+        if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
+        else value
+    )
+
+
+def padding_name(padding: Padding) -> str | None:
+    """A named padding in capitals, which Flax does not insist on. None if `padding` is given in numbers."""
+    return padding.upper() if isinstance(padding, str) else None
+
+
 def positive_integer(name: str, value: Any) -> int:
     if not is_integer(value) or value < 1:
         raise ValueError(f"{name} must be a positive integer, got {name}={value!r}")
@@ -29,7 +44,7 @@ def positive_integer(name: str, value: Any) -> int:
 
 def per_axis(name: str, value: Ints, rank: int) -> tuple[int, ...]:
     """One positive integer for each of `rank` spatial axes. None means 1, as in Flax."""
-    values: Any = 1 if value is None else value
+    values: Any = 1 if value is None else _listed(value)
     values = values if isinstance(values, Sequence) else (values,) * rank
     if len(values) != rank or not all(is_integer(v) and v >= 1 for v in values):
         raise ValueError(f"{name} must be a positive integer or a sequence of {rank} of them, got {name}={value!r}")
@@ -38,6 +53,7 @@ def per_axis(name: str, value: Ints, rank: int) -> tuple[int, ...]:
 
 def window_shape(name: str, value: int | Sequence[int]) -> tuple[int, ...]:
     """A layer's `kernel_size` as a tuple. An integer means a 1-D window, as in Flax."""
+    value = _listed(value)
     rank = len(value) if isinstance(value, Sequence) else 1
     if value is None or not 1 <= rank <= 3:
         raise ValueError(f"{name} must have 1 to 3 spatial axes, got {name}={value!r}")
@@ -47,12 +63,12 @@ def window_shape(name: str, value: int | Sequence[int]) -> tuple[int, ...]:
 def _pad_widths(
     padding: Padding, sizes: Sequence[int], spans: Sequence[int], strides: Sequence[int]
 ) -> tuple[tuple[int, int], ...]:
-    rank = len(sizes)
-    if isinstance(padding, str) and padding in _NAMED_PADDINGS:
-        if padding in _PAD_MODES:
+    rank, name, padding = len(sizes), padding_name(padding), _listed(padding)
+    if name in _NAMED_PADDINGS:
+        if name in _PAD_MODES:
             return tuple(((span - 1) // 2, span // 2) for span in spans)
-        if padding != "CAUSAL":
-            return tuple((int(lo), int(hi)) for lo, hi in lax.padtype_to_pads(sizes, spans, strides, padding))
+        if name != "CAUSAL":
+            return tuple((int(lo), int(hi)) for lo, hi in lax.padtype_to_pads(sizes, spans, strides, name))
         if rank != 1:
             raise ValueError(f"padding='CAUSAL' needs 1 spatial axis, but the window has {rank}")
         return ((spans[0] - 1, 0),)
@@ -117,7 +133,7 @@ class Window:
             steps, dilation = per_axis("strides", strides, rank), per_axis("kernel_dilation", kernel_dilation, rank)
             spans = tuple((k - 1) * d + 1 for k, d in zip(shape, dilation, strict=True))
             pads = _pad_widths(padding, sizes, spans, steps)
-            mode = _PAD_MODES.get(padding, "constant") if isinstance(padding, str) else "constant"
+            mode = _PAD_MODES.get(padding_name(padding) or "", "constant")
             window = cls(shape, sizes, steps, dilation, pads, mode, groups)
             if 0 in sizes or min(window.output_shape) < 1:
                 raise ValueError(

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax._src.config import pallas_tpu_interpret_mode_context_manager as _interpret_mode
 
 from memconv.contraction import pallas, xla
-from memconv.contraction.metrics import without_positive_zeros
 from memconv.contraction.sums import Operands, Sum, summing_dtype
 from pallas_kernels.cards import Card, current_card, why_unsupported
 
@@ -45,7 +44,6 @@ class Backend:
             )
         if any(a.size == 0 for a in jax.tree.leaves(operands)):
             return [jnp.zeros(job.shape(operands), dtype) for dtype in job.dtypes]
-        operands = operands._replace(kernels=tuple(map(without_positive_zeros, operands.kernels)))
         kernels_run = platform == "cuda" and not why_unsupported(self.card, summing_dtype(operands))
         if self.implementation == "pallas" or (self.implementation == "auto" and kernels_run):
             return pallas.run(job, operands, self.card, self.interpret)

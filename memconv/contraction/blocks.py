@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from memconv.contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum, summing_dtype
+from memconv.cpu import threaded
 from memconv.window import Window
 
 Run = Callable[[Sum, Operands], Sequence[jax.Array]]
@@ -35,17 +36,20 @@ def in_blocks(run: Run, job: Sum, operands: Operands, positions: int) -> Sequenc
     if window.mode != "constant" or (rows < height and window != window.after_padding()):
         return _with_padding_written(run, job, operands, positions)
     if (examples, rows) == (batch, height):
-        return run(job, operands)
+        return job.in_steps(run, operands)
 
     dtype = summing_dtype(operands)
     adds = job.onto == KERNELS or (job.onto == INPUTS and (rows < height or batch % examples > 0))
-    part = Sum(job.term, job.onto, window.first_rows(rows), (dtype,) * len(job.dtypes) if adds else job.dtypes)
+    part = dataclasses.replace(
+        job, window=window.first_rows(rows), dtypes=(dtype,) * len(job.dtypes) if adds else job.dtypes
+    )
     row_blocks = -(-height // rows)
 
     def cut(a: jax.Array, start: Sequence[jax.Array], length: int) -> jax.Array:
         return lax.dynamic_slice(a, start, (examples, length, *a.shape[2:]), allow_negative_indices=False)
 
     def step(index: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        index = threaded(index)
         # The last block along an axis moves back to fit, and so repeats positions of the one before it.
         wanted = index // row_blocks * examples, index % row_blocks * rows
         example, row = jnp.minimum(wanted[0], batch - examples), jnp.minimum(wanted[1], height - rows)
@@ -63,7 +67,7 @@ def in_blocks(run: Run, job: Sum, operands: Operands, positions: int) -> Sequenc
             block = block + cut(total, starts[job.onto], block.shape[1]) if adds else block
             return lax.dynamic_update_slice(total, block, starts[job.onto], allow_negative_indices=False)
 
-        return list(map(stored, totals, run(part, Operands(inputs, operands.kernels, outputs))))
+        return list(map(stored, totals, part.in_steps(run, Operands(inputs, operands.kernels, outputs))))
 
     totals = [jnp.zeros(job.shape(operands), dtype) for dtype in part.dtypes]
     totals = lax.fori_loop(0, -(-batch // examples) * row_blocks, step, totals)

@@ -1,14 +1,20 @@
-"""Σ w·φ(x − t) over each window, with a backward pass that keeps its arguments and nothing else."""
+"""Σ w·φ(x − t) over each window, with a backward pass that keeps its arguments and nothing else.
 
+If a square root follows the sum, the result is kept too.
+"""
+
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from memconv.contraction.backend import Backend
-from memconv.contraction.metrics import Metric
+from memconv.contraction.metrics import Metric, root, root_slope, without_positive_zeros
 from memconv.contraction.primitive import contract
 from memconv.contraction.reference import plain
 from memconv.contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum, Term, summing_dtype
@@ -17,13 +23,19 @@ from memconv.window import Window
 Arrays = Sequence[jax.Array]
 
 
-def convolve(
-    metric: Metric, window: Window, backend: Backend, dtype: jnp.dtype, x: jax.Array, *kernels: jax.Array
-) -> jax.Array:
-    """The layer on `x` of shape `(N, *spatial, C)`. `kernels` are the templates t and, optionally, the weights w."""
-    if backend.implementation == "reference":
-        return plain(metric, window, x, kernels).astype(dtype)
-    return _fused(metric, window, backend, jnp.dtype(dtype), x, kernels)
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    metric: Metric
+    window: Window
+    backend: Backend
+    dtype: jnp.dtype
+    rooted: bool = False
+
+    def __call__(self, x: jax.Array, *kernels: jax.Array) -> jax.Array:
+        """The layer on `x` of shape `(N, *spatial, C)`. `kernels` are the templates t, and the weights w if any."""
+        if self.backend.implementation == "reference":
+            return plain(self.metric, self.window, x, kernels, self.rooted).astype(self.dtype)
+        return _fused(self, x, kernels)
 
 
 class _Terms(NamedTuple):
@@ -50,31 +62,48 @@ def _terms(metric: Metric) -> _Terms:
     return _Terms(output, input_gradient, kernel_gradients)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))
-def _fused(
-    metric: Metric, window: Window, backend: Backend, dtype: jnp.dtype, x: jax.Array, kernels: Arrays
-) -> jax.Array:
-    return contract(Sum(_terms(metric).output, OUTPUTS, window, (dtype,)), Operands((x,), tuple(kernels)), backend)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _fused(layer: Convolution, x: jax.Array, kernels: Arrays) -> jax.Array:
+    job = Sum(_terms(layer.metric).output, OUTPUTS, layer.window, (layer.dtype,), after=root if layer.rooted else None)
+    return contract(job, Operands((x,), tuple(kernels)), layer.backend)[0]
 
 
-def _forward(
-    metric: Metric, window: Window, backend: Backend, dtype: jnp.dtype, x: jax.Array, kernels: Arrays
-) -> tuple[jax.Array, tuple[jax.Array, Arrays]]:
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Wanted:
+    input_gradient: bool
+    kernel_gradients: bool
+
+
+def _forward(layer: Convolution, x: CustomVJPPrimal, kernels: Sequence[CustomVJPPrimal]) -> tuple[jax.Array, Any]:
+    arguments = x.value, tuple(kernel.value for kernel in kernels)
     # A second derivative differentiates this call. The primitive has the true derivative, in forward mode too.
-    layer = _fused if metric.surrogate else _fused.fun
-    return layer(metric, window, backend, dtype, x, kernels), (x, kernels)
+    y = (_fused if layer.metric.surrogate else _fused.fun)(layer, *arguments)
+    return y, (*arguments, (y,) if layer.rooted else (), _Wanted(x.perturbed, any(k.perturbed for k in kernels)))
 
 
-def _backward(
-    metric: Metric, window: Window, backend: Backend, _: jnp.dtype, kept: tuple[jax.Array, Arrays], g: jax.Array
-) -> tuple[jax.Array, Arrays]:
-    # Without the barrier, XLA keeps the forward pass's rearranged copy of x instead of making it again.
-    (x, kernels), g = jax.lax.optimization_barrier((kept, g))
-    operands, terms, wide = Operands((x,), tuple(kernels), (g,)), _terms(metric), summing_dtype(kept)
-    (dx,) = contract(Sum(terms.input_gradient, INPUTS, window, (x.dtype,)), operands, backend)
-    dt, *dw = contract(Sum(terms.kernel_gradients, KERNELS, window, (wide,) * len(kernels)), operands, backend)
-    dt = -metric.factor * (dt * kernels[1].astype(wide) if dw else dt)
-    return metric.factor * dx, tuple(d.astype(a.dtype) for d, a in zip((dt, *dw), kernels, strict=True))
+def _backward(layer: Convolution, kept: Any, g: jax.Array) -> tuple[jax.Array | None, Arrays | None]:
+    x, (t, *w), results, wanted = kept
+    if isinstance(g, SymbolicZero):
+        return None, None
+    terms, factor, wide = _terms(layer.metric), layer.metric.factor, summing_dtype(x, t, w)
+    # The barriers let XLA hold one rearranged copy of an operand at a time, and keep none from the forward pass.
+    x, t, w, outputs = lax.optimization_barrier((x, t, w, (g, *results)))
+    operands = Operands((x,), (without_positive_zeros(t), *w), outputs)
+
+    def gradient(term: Term, onto: int, *dtypes: jnp.dtype) -> list[jax.Array]:
+        job = Sum(term, onto, layer.window, dtypes, before=root_slope if layer.rooted else None)
+        return contract(job, operands, layer.backend)
+
+    dx, kernel_gradients = None, None
+    if wanted.kernel_gradients:
+        dt, *dw = gradient(terms.kernel_gradients, KERNELS, *[wide] * len(operands.kernels))
+        (dt, *dw), operands = lax.optimization_barrier(((dt, *dw), operands))
+        dt = -factor * (dt * w[0].astype(wide) if w else dt)
+        kernel_gradients = tuple(d.astype(a.dtype) for d, a in zip((dt, *dw), (t, *w), strict=True))
+    if wanted.input_gradient:
+        dx = factor * gradient(terms.input_gradient, INPUTS, x.dtype)[0]
+    return dx, kernel_gradients
 
 
-_fused.defvjp(_forward, _backward)
+_fused.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -34,9 +34,13 @@ def _times_sign(d: jax.Array, v: jax.Array) -> jax.Array:
 _times_sign.defjvps(None, lambda dv, _, d, v: dv * _times_sign(d, jnp.ones_like(v)))
 
 
+@jax.custom_jvp
 def without_positive_zeros(t: jax.Array) -> jax.Array:
     """The same values, such that `x − t` is never −0, whose sign bit would give |·| the slope −1 at 0."""
     return jnp.where(t == 0, -0.0, t)
+
+
+without_positive_zeros.defjvps(lambda change, _, t: change)
 
 
 def _clipped(d: jax.Array, v: jax.Array) -> jax.Array:
@@ -46,3 +50,17 @@ def _clipped(d: jax.Array, v: jax.Array) -> jax.Array:
 L1 = Metric("l1", lax.abs, _times_sign, _times_sign)
 SQUARED_L2 = Metric("squared_l2", lambda d: d * d, lax.mul, lax.mul, factor=2.0)
 ADDER = Metric("adder", lax.abs, _clipped, lax.mul, surrogate=True)
+
+
+@jax.custom_jvp
+def root(sums: jax.Array) -> jax.Array:
+    """A square root whose derivative at 0 is 0."""
+    return jnp.sqrt(sums)
+
+
+root.defjvps(lambda change, _, sums: change * jnp.where(sums == 0, 0, 0.5 * lax.rsqrt(jnp.where(sums == 0, 1, sums))))
+
+
+def root_slope(g: jax.Array, roots: jax.Array) -> jax.Array:
+    """The same derivative times `g`, from the result."""
+    return jnp.where(roots == 0, 0, 0.5 * g / jnp.where(roots == 0, 1, roots))

@@ -83,6 +83,11 @@ def _tangent_term(term: Term, counts: Counts, moving: tuple[bool, ...]) -> Term:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, job: Sum, counts: Counts, backend: Backend) -> Any:
+    if job.before or job.after:
+        steps = functools.partial(job.in_steps, functools.partial(contract, backend=backend))
+        return jax.jvp(
+            lambda *flat: steps(_grouped(flat, counts)), tuple(primals), tuple(map(ad.instantiate_zeros, tangents))
+        )
     operands = _grouped(primals, counts)
     given = [[t for t in group if not isinstance(t, ad.Zero)] for group in _grouped(tangents, counts)]
     term = _tangent_term(job.term, counts, tuple(not isinstance(t, ad.Zero) for t in tangents))

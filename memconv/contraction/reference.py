@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from memconv.contraction.metrics import Metric
+from memconv.contraction.metrics import Metric, root
 from memconv.contraction.patches import patches
 from memconv.contraction.sums import summing_dtype
 from memconv.window import Window
@@ -26,8 +26,8 @@ def _surrogate_jvp(
     return _with_surrogate(metric, x, t), metric.factor * slope
 
 
-def plain(metric: Metric, window: Window, x: jax.Array, kernels: Sequence[jax.Array]) -> jax.Array:
-    """Σ w·φ(x − t) over each window, for `kernels` = (t, w) or (t,)."""
+def plain(metric: Metric, window: Window, x: jax.Array, kernels: Sequence[jax.Array], rooted: bool) -> jax.Array:
+    """Σ w·φ(x − t) over each window, or its root, for `kernels` = (t, w) or (t,)."""
     dtype, batch = summing_dtype(x, kernels), x.shape[0]
     channels, features = kernels[0].shape[-2:]
     windows = patches(x.astype(dtype), window)[..., None]
@@ -37,4 +37,5 @@ def plain(metric: Metric, window: Window, x: jax.Array, kernels: Sequence[jax.Ar
     windows = jnp.broadcast_to(windows, shape)
     terms = _with_surrogate(metric, windows, t) if metric.surrogate else metric.value(windows - t)
     terms = terms * weights[0] if weights else terms
-    return terms.sum((-3, -2)).reshape(batch, *window.output_shape, features)
+    sums = terms.sum((-3, -2)).reshape(batch, *window.output_shape, features)
+    return root(sums) if rooted else sums

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from memconv.contraction.backend import Backend
-from memconv.contraction.convolve import convolve
-from memconv.contraction.metrics import Metric
+from memconv.contraction.convolve import Convolution
+from memconv.contraction.metrics import Metric, root
 from memconv.contraction.patches import patches
 from memconv.contraction.sums import summing_dtype
 from memconv.window import Window
@@ -20,7 +20,7 @@ class Distance:
     """Σ metric(x − kernel), or its square root, optionally between z-normalised windows and filters."""
 
     metric: Metric
-    root: bool
+    rooted: bool
     normalize: bool
     backend: Backend
 
@@ -34,18 +34,20 @@ class Distance:
             return kernel
         return z_normalized(kernel.reshape(-1, *kernel.shape[-2:]), 0).reshape(kernel.shape)
 
-    def sums(self, window: Window, x: jax.Array, filters: jax.Array, dtype: jnp.dtype | None = None) -> jax.Array:
-        """`(N, *positions, F)`, before the root. With `normalize`, this writes out every window of `x`."""
+    def sums(self, window: Window, x: jax.Array, filters: jax.Array) -> jax.Array:
+        """The distances before the root, in float32 or wider."""
+        return dataclasses.replace(self, rooted=False)(window, x, filters, summing_dtype(x, filters))
+
+    def __call__(self, window: Window, x: jax.Array, filters: jax.Array, dtype: jnp.dtype) -> jax.Array:
+        """`(N, *positions, F)`. With `normalize`, this writes out every window of `x`."""
         if self.normalize:
             x = lax.collapse(z_normalized(patches(x, window), -2), window.rank + 1)
             filters = filters.reshape(*(1,) * window.rank, -1, filters.shape[-1])
             window = Window.of(x.shape, filters.shape, feature_group_count=window.groups)
-        return convolve(self.metric, window, self.backend, dtype or summing_dtype(x, filters), x, filters)
+        return Convolution(self.metric, window, self.backend, dtype, self.rooted)(x, filters)
 
     def finish(self, sums: jax.Array) -> jax.Array:
-        if not self.root:
-            return sums
-        return _root(sums) if self.plain else _lean_root(sums)
+        return root(sums) if self.rooted else sums
 
     def between(self, windows: jax.Array, filters: jax.Array) -> jax.Array:
         """The distance from each filter to its own window; `windows` is `(taps, C, F)`."""
@@ -71,17 +73,3 @@ def z_normalized(a: jax.Array, axis: int) -> jax.Array:
     a = a / jnp.where(constant, 1, largest)
     a = a - a.mean(axis, keepdims=True)
     return a * jnp.where(constant, 0, lax.rsqrt(jnp.where(constant, 1, (a * a).mean(axis, keepdims=True))))
-
-
-def _root(sums: jax.Array) -> jax.Array:
-    """A square root whose derivative at 0 is 0."""
-    return jnp.where(sums == 0, 0, jnp.sqrt(jnp.where(sums == 0, 1, sums)))
-
-
-def _root_gradient(root: jax.Array, g: jax.Array) -> tuple[jax.Array]:
-    return (jnp.where(root == 0, 0, g / (2 * jnp.where(root == 0, 1, root))),)
-
-
-# The same, keeping only its result for the backward pass.
-_lean_root = jax.custom_vjp(_root)
-_lean_root.defvjp(lambda sums: (_root(sums),) * 2, _root_gradient)

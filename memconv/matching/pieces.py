@@ -1,5 +1,6 @@
 """Mapping a function over pieces of a batch, each recomputed in the backward pass, so that one is held at a time."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,13 @@ from jax import lax
 
 from memconv.contraction.blocks import block_shape
 from memconv.contraction.patches import patches
+from memconv.cpu import threaded
 from memconv.window import Window
 
 # Elements in the largest array that a piece makes.
 PIECE = 2**20
+# Many rows are rounded up to a multiple of this, which spares the back end a padded copy.
+_ROUND = 32
 
 
 def map_pieces(
@@ -29,9 +33,11 @@ def map_pieces(
     if (examples, rows) == (batch, height):
         return jax.tree.map(lambda a: a[:, None], jax.checkpoint(fn, static_argnums=0)(window, x, counts))
 
+    if rows >= 16 * _ROUND:
+        rows += -rows % _ROUND
     part, down, across = window.first_rows(rows), -(-height // rows), -(-batch // examples)
     counts = jnp.clip(counts[:, None] - rows * jnp.arange(down, dtype=counts.dtype)[None], 0, rows)
-    x = _overlapping(x, down, rows * window.strides[0], part.input_shape[0]) if down > 1 else x[:, None]
+    x = _overlapping(x, down, rows * window.strides[0], part.input_shape[0]) if rows != height else x[:, None]
 
     def stacked(a: jax.Array) -> jax.Array:
         a = jnp.pad(a, [(0, across * examples - batch)] + [(0, 0)] * (a.ndim - 1))
@@ -40,7 +46,11 @@ def map_pieces(
     def unstacked(a: jax.Array) -> jax.Array:
         return lax.collapse(a.reshape(across, down, *a.shape[1:]).swapaxes(1, 2), 0, 2)[:batch]
 
-    piece = jax.checkpoint(lambda arrays: fn(part, *arrays), prevent_cse=False)
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def piece(arrays: tuple[jax.Array, jax.Array]) -> Any:
+        x, counts = arrays
+        return fn(part, jnp.where(threaded(counts[0]) >= 0, x, 0), counts)  # Always x, but on all cores.
+
     return jax.tree.map(unstacked, lax.map(piece, (stacked(x), stacked(counts))))
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from memconv import arguments
-from memconv.window import Padding, Window
+from memconv.window import Padding, Window, padding_name
 
 
 def checked_lengths(lengths: Any, window: Window, padding: Padding, batch: tuple[int, ...]) -> jax.Array:
@@ -29,7 +29,7 @@ def checked_lengths(lengths: Any, window: Window, padding: Padding, batch: tuple
 
 
 def _position_counts(window: Window, padding: Padding, lengths: Any) -> Any:
-    if padding in ("SAME", "SAME_LOWER"):
+    if padding_name(padding) in ("SAME", "SAME_LOWER"):
         return -(-lengths // window.strides[0])
     return (lengths > 0) * ((lengths + sum(window.pads[0]) - window.spans[0]) // window.strides[0] + 1)
 
@@ -39,14 +39,14 @@ def padded_alone(x: jax.Array, lengths: jax.Array, window: Window, padding: Padd
     lengths = jnp.clip(lengths, 0, x.shape[1])[:, None]
     counts, steps = _position_counts(window, padding, lengths), jnp.arange(x.shape[1], dtype=jnp.int32)[None]
     x = jnp.where((steps < lengths)[..., None], x, 0)
-    moves_with_length = padding in ("SAME", "SAME_LOWER") and window.strides[0] > 1
+    moves_with_length = padding_name(padding) in ("SAME", "SAME_LOWER") and window.strides[0] > 1
     if window.mode == "constant" and not moves_with_length:
         return window.pad(x), counts[:, 0]
 
     low = window.pads[0][0]
     if moves_with_length:
         missing = jnp.maximum((counts - 1) * window.strides[0] + window.spans[0] - lengths, 0)
-        low = (missing + (padding == "SAME_LOWER")) // 2
+        low = (missing + (padding_name(padding) == "SAME_LOWER")) // 2
     source = jnp.arange(window.padded_shape[0], dtype=jnp.int32)[None] - low
     if window.mode == "wrap":
         source %= jnp.maximum(lengths, 1)

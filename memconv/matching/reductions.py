@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from memconv.contraction.sums import summing_dtype
+from memconv.matching import rows
 from memconv.matching.distances import Distance
 from memconv.matching.pieces import PIECE, map_pieces
 from memconv.matching.winners import winning_distances
@@ -26,7 +28,7 @@ def _summaries(
     filters: jax.Array,
     counts: jax.Array,
 ) -> Any:
-    """`summarise(sums, valid)` of each piece. Its arguments are `(examples, positions, F)` and `(examples, positions, 1)`."""
+    """`summarise(sums, valid)` of each piece, where `sums` is `(examples, positions, F)`."""
 
     def piece(part: Window, x: jax.Array, counts: jax.Array) -> Any:
         sums = lax.collapse(distance.sums(part, x, filters), 1, -1)
@@ -44,7 +46,7 @@ def _or_infinity(values: jax.Array, counts: jax.Array) -> jax.Array:
 
 def mean(distance: Distance, window: Window, x: jax.Array, filters: jax.Array, counts: jax.Array) -> jax.Array:
     def summarise(sums: jax.Array, valid: jax.Array) -> jax.Array:
-        return jnp.where(valid, distance.finish(sums), 0).sum(1)
+        return rows.totals(lambda sums, valid: [jnp.where(valid, distance.finish(sums), 0)], sums, valid)[0]
 
     totals = _summaries(summarise, distance, window, x, filters, counts).sum(1)
     positions = jnp.maximum(counts[:, None], 1).astype(totals.dtype) * math.prod(window.output_shape[1:])
@@ -56,19 +58,24 @@ def softmin(
 ) -> jax.Array:
     """Σ d·softmax(−d / temperature). Distances are measured from their least, which changes nothing but the range."""
 
-    def weights(d: jax.Array, valid: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        least = lax.stop_gradient(jnp.where(valid, d, jnp.inf).min(1))
+    def weights(d: jax.Array, valid: jax.Array, least: jax.Array, rate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        valid = valid & (d != jnp.inf)
         excess = jnp.where(valid, d - least[:, None], 0)
-        return least, excess, jnp.where(valid, jnp.exp(excess * (-1 / temperature.astype(d.dtype))), 0)
+        weight = jnp.where(valid, jnp.exp(excess * -rate), 0)
+        return weight, weight * excess
 
     def summarise(sums: jax.Array, valid: jax.Array) -> tuple[jax.Array, ...]:
-        least, excess, weight = weights(distance.finish(sums), valid)
-        return least, weight.sum(1), (weight * excess).sum(1)
+        least = distance.finish(rows.minimum(sums, valid))
+        return least, *rows.totals(lambda sums, *rest: weights(distance.finish(sums), *rest), sums, valid, least, rate)
 
+    dtype = summing_dtype(x, filters)
+    tiny, temperature = jnp.finfo(dtype).tiny, temperature.astype(dtype)
+    rate = 1 / jnp.where(temperature < tiny, tiny, temperature)
     leasts, totals, moments = _summaries(summarise, distance, window, x, filters, counts)
-    least, excess, weight = weights(leasts, leasts != jnp.inf)
+    least = leasts.min(1)
+    weight, moment = weights(leasts, jnp.array(True), least, rate)
     total = jnp.where(least == jnp.inf, 1, (weight * totals).sum(1))
-    return _or_infinity(least + (weight * (moments + excess * totals)).sum(1) / total, counts)
+    return least + (weight * moments + moment * totals).sum(1) / total
 
 
 def best(
@@ -77,12 +84,8 @@ def best(
     """The least distance and its first position. The search has no gradient; the winners are measured again."""
 
     def summarise(sums: jax.Array, valid: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        keys = jnp.where(valid, jnp.where(jnp.isnan(sums), -1, sums), jnp.inf)  # A NaN wins.
-        least = keys.min(1)
-        # XLA's argmin is several times slower than two minima.
-        index = lax.broadcasted_iota(jnp.int32, keys.shape, 1)
-        first = jnp.where(keys == least[:, None], index, keys.shape[1]).min(1)
-        return least, first, jnp.full_like(first, keys.shape[1])
+        least, first = rows.first_minimum(sums, valid)
+        return least, first, jnp.full_like(first, sums.shape[1])
 
     leasts, firsts, sizes = _summaries(summarise, distance, window, *lax.stop_gradient((x, filters)), counts)
     piece = leasts.argmin(1).astype(jnp.int32)

@@ -1,0 +1,105 @@
+"""Summing a term over one axis on a CPU, where XLA's reductions are slow and its elementwise loops fast.
+
+Each pass gathers a tile of every operand and adds a few terms to every sum. `plan` names the axes.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from memconv.contraction.plan import Plan
+from memconv.contraction.sums import Term
+from memconv.contraction.views import View
+from memconv.cpu import paired, threaded, unpaired, written
+
+# The most additions that wait for one another.
+_CHAIN = 4
+
+Index = int | jax.Array
+Tile = tuple[jax.Array, str]  # an array and its axes
+
+
+def sum_in_passes(term: Term, count: int, groups: Sequence[Sequence[View]], summed: str, kept: str) -> list[jax.Array]:
+    """The `count` values of `term`, each summed over the axis `summed`. The results have the axes `kept`."""
+    plan = Plan.of([view for group in groups for view in group], count, summed, kept)
+    readers = [[_reader(view, plan) for view in group] for group in groups]
+
+    def parts(tile: jax.Array, axes: str) -> list[jax.Array]:
+        """What each term of a pass takes from a tile."""
+        if "u" not in axes:
+            return [plan.spread(tile, axes, plan.order)] * plan.sizes["u"]
+        return [plan.spread(a, axes.replace("u", ""), plan.order) for a in jnp.unstack(tile, axis=axes.index("u"))]
+
+    def one_pass(c: Index, s: Index) -> list[jax.Array]:
+        operands = [[parts(*read(c, s)) for read in group] for group in readers]
+        terms = [term(*([a[u] for a in group] for group in operands)) for u in range(plan.sizes["u"])]
+        return paired([_total(values) for values in zip(*terms, strict=True)])
+
+    def one_chunk(c: Index) -> list[jax.Array]:
+        def add(s: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+            return list(map(jnp.add, sums, one_pass(c, threaded(s))))
+
+        if plan.sizes["s"] == 1:
+            sums = written(one_pass(c, 0))
+        else:
+            zeros = paired([jnp.zeros(plan.shape(plan.order), groups[0][0].array.dtype)] * count)
+            sums = lax.fori_loop(0, plan.sizes["s"], add, zeros)
+        return written([_total(jnp.unstack(shares)) for shares in sums]) if "q" in plan.order else sums
+
+    def joined(a: jax.Array) -> jax.Array:
+        axes = "".join(plan.parts[axis] for axis in kept)
+        a = written(plan.spread(a, "c" * ("c" in axes) + plan.order.replace("q", ""), axes))
+        return lax.slice(a.reshape([plan.length(axis) for axis in kept]), [0] * len(kept), plan.shape(kept))
+
+    chunks = plan.sizes["c"]
+    sums = one_chunk(0) if chunks == 1 else lax.map(lambda c: one_chunk(threaded(c)), jnp.arange(chunks))
+    return list(map(joined, unpaired(sums)))
+
+
+def _total(values: Sequence[jax.Array]) -> jax.Array:
+    chains = [functools.reduce(lax.add, values[start : start + _CHAIN]) for start in range(0, len(values), _CHAIN)]
+    return functools.reduce(lax.add, chains)
+
+
+def _reader(view: View, plan: Plan) -> Callable[[Index, Index], Tile]:
+    """A function from a chunk and a pass to their tile of `view`."""
+    parts = {axis: plan.parts[axis] for axis in view.axes}
+    axes, short = "".join(parts.values()), [axis for axis in parts if plan.length(axis) > plan.sizes[axis]]
+    first, *_ = parts
+    # An operand is read where it lies, unless it is reused from tile to tile and so must be packed to stay in cache.
+    if view.dense and not {"c", "s"} & set(axes) and short in ([], [first]) and (first == "p" or "m" not in axes):
+        rows = view.array.reshape(plan.sizes[first], -1)
+        whole = written(jnp.pad(rows, [(0, plan.length(first) - len(rows)), (0, 0)])).reshape(plan.shape(axes))
+        return lambda c, s: (whole, axes)
+
+    if "i" in axes:
+        axes = "".join(axis for axis in plan.order.replace("i", "ui") if axis in axes)
+    axes = axes.replace("c", "").replace("s", "")
+    last = next((axis for axis, part in parts.items() if part and part[-1:] == axes[-1:]), None)
+    run = math.gcd(view.run(last), plan.sizes[axes[-1]]) if last else 1
+    runs = dataclasses.replace(plan, sizes=plan.sizes | {axis: plan.sizes[axis] // run for axis in axes[-1:]})
+
+    def read(c: Index, s: Index) -> Tile:
+        starts = []
+        for axis, part in parts.items():
+            table = jnp.asarray(
+                view.offsets(axis, plan.length(axis))[:: run if axis == last else 1].reshape(runs.shape(part))
+            )
+            if part[:1] in ("c", "s"):
+                table, part = (
+                    lax.dynamic_index_in_dim(
+                        table, c if part[0] == "c" else s, keepdims=False, allow_negative_indices=False
+                    ),
+                    part[1:],
+                )
+            starts.append(runs.spread(table, part, axes))
+        # What lies past the end of a kept axis is dropped, and so may hold anything.
+        tile = view.gather(functools.reduce(lax.add, starts), run, fill=any("u" in parts[axis] for axis in short))
+        return written(tile).reshape(plan.shape(axes)), axes
+
+    return read

@@ -1,0 +1,84 @@
+"""How a CPU takes a sum over one axis: see `passes`.
+
+The summed axis is cut into `s` passes × `q` shares × `u` terms, where shares make a pass long enough if there are few
+sums. One other axis is cut into `m` tiles, whose operands stay in the L1 cache, × `i` vector lanes. If the sums
+outgrow the larger caches, the longest axis is cut into `c` chunks × `r` rows.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+
+from memconv.contraction.views import View
+
+# Floats in a vector register, in an operand's tile, and in the sums of a pass.
+_VECTOR, _TILE, _PASS = 8, 2048, 2**20
+# The most terms and shares. Each is written out in the program, so a job of few terms takes fewer and compiles sooner.
+_TERMS, _SHARES, _SMALL_JOB = 32, 40, 2**23
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    parts: dict[str, str]  # the parts into which each axis is cut, but for those of size 1
+    sizes: dict[str, int]
+    order: str  # the axes of a pass's sums
+
+    @classmethod
+    def of(cls, views: Sequence[View], count: int, summed: str, kept: str) -> "Plan":
+        """For `count` sums over the axis `summed`, which have the axes `kept`."""
+        sizes = {axis: view.length(axis) for view in views for axis in view.axes}
+        terms = math.prod(sizes.values())
+
+        def cost(lanes: str) -> float:
+            """Of one term: for lanes left empty, and for operands that are gathered an entry at a time."""
+            scattered = [view for view in views if lanes in view.axes and view.run(lanes) < _VECTOR]
+            gathered = sum(math.prod(map(view.length, view.axes)) for view in scattered)
+            return _rounded_up(sizes[lanes], _VECTOR) / sizes[lanes] + 10 * gathered / terms
+
+        lanes, longest = min(reversed(kept), key=cost), max(kept, key=sizes.__getitem__)
+        unroll = _TERMS // (2 if count > 1 or terms < _SMALL_JOB else 1)
+        u = unroll if sizes[summed] % unroll == 0 else _fitting(sizes[summed], unroll * 5 // 4)
+        i = _VECTOR * _fitting(-(-sizes[lanes] // _VECTOR), _TILE // u // _VECTOR)
+        parts = {axis: axis for axis in kept} | {summed: "squ", lanes: "mi"}
+        sizes |= {"u": u, "m": -(-sizes[lanes] // i), "i": i}
+        sums = count * math.prod(sizes[part] for axis in kept for part in parts[axis])
+
+        rows, passes = sizes[parts[longest][0]], -(-sizes[summed] // u)
+        r = _fitting(rows, rows * _PASS // sums)
+        at_once = passes <= _SHARES and passes * sums <= _PASS
+        q = passes if at_once else _fitting(passes, min(_PASS * rows // (sums * r), passes // 6, _SHARES))
+        sizes |= {"c": -(-rows // r), "r": r, "s": -(-passes // q), "q": q}
+
+        def real(axes: str) -> str:
+            return "".join(axis for axis in axes if sizes[axis] > 1)
+
+        order = ("qm" + kept.replace(lanes, "") + "i").replace(parts[longest][0], "r")
+        parts[longest] = "cr" + parts[longest][1:]
+        return cls({axis: real(cut) for axis, cut in parts.items()}, sizes, real(order))
+
+    def shape(self, axes: str) -> list[int]:
+        return [self.sizes[axis] for axis in axes]
+
+    def length(self, axis: str) -> int:
+        """Of `axis`, filled up to a whole number of its parts."""
+        return math.prod(self.shape(self.parts[axis]))
+
+    def spread(self, a: jax.Array, axes: str, onto: str) -> jax.Array:
+        """`a`, which has `axes`, broadcast to the axes `onto`."""
+        places = sorted(map(onto.index, axes))
+        return lax.broadcast_in_dim(lax.transpose(a, [axes.index(onto[i]) for i in places]), self.shape(onto), places)
+
+
+def _rounded_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+def _fitting(total: int, about: int) -> int:
+    """A part size of `about` or somewhat less that wastes the least of `total`; or `total`, if that is little more."""
+    about = max(about, 1)
+    if 4 * total <= 5 * about:
+        return total
+    return min(range(about, about // 2, -1), key=lambda size: _rounded_up(total, size))

@@ -1,0 +1,64 @@
+"""Operands as strided views of arrays, from which a CPU gathers any tile in any order.
+
+Axes go by letter: `p` position, `g` group, `k` tap and channel within the group, `f` filter within the group.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+from jax import lax
+
+from memconv.contraction.sums import INPUTS, KERNELS
+from memconv.cpu import written
+from memconv.window import Window
+
+# An axis as nested (count, stride) pairs, outermost first.
+Steps = Sequence[tuple[int, int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    array: jax.Array
+    axes: Mapping[str, Steps]
+    dense: bool = True  # `array` holds each entry once, in the order of `axes`
+
+    @classmethod
+    def of(cls, kind: int, a: jax.Array, window: Window) -> "View":
+        """An operand of `kind`. An input appears as its windows, which overlap."""
+        width = a.shape[-1] // window.groups
+        rows, groups, columns = [(a.size // a.shape[-1], a.shape[-1])], [(window.groups, width)], [(width, 1)]
+        if kind != INPUTS:
+            return cls(written(a), {"k" if kind == KERNELS else "p": rows, "g": groups, "f": columns})
+        a = window.pad(a)
+        example, *pitches = (math.prod(a.shape[axis + 1 :]) for axis in range(window.rank + 1))
+        positions = [(n, s * pitch) for n, s, pitch in zip(window.output_shape, window.strides, pitches, strict=True)]
+        taps = [(n, d * pitch) for n, d, pitch in zip(window.shape, window.dilation, pitches, strict=True)]
+        dense = window.taps == 1 and window.output_shape == window.padded_shape
+        return cls(written(a), {"p": [(len(a), example), *positions], "g": groups, "k": taps + columns}, dense)
+
+    def length(self, axis: str) -> int:
+        return math.prod(count for count, _ in self.axes[axis])
+
+    def run(self, axis: str) -> int:
+        """How many entries along `axis` lie side by side."""
+        run = 1
+        for count, stride in reversed(self.axes[axis]):
+            if count > 1 and stride != run:
+                break
+            run *= count
+        return run
+
+    def offsets(self, axis: str, length: int) -> np.ndarray:
+        """Where the first `length` entries along `axis` lie. Those past its end lie past the end of the array."""
+        offsets = np.ravel(sum(np.ix_(*(stride * np.arange(count) for count, stride in self.axes[axis]))))
+        return np.pad(offsets, (0, length - len(offsets)), constant_values=self.array.size).astype(np.int32)
+
+    def gather(self, starts: jax.Array, run: int, *, fill: bool) -> jax.Array:
+        """`run` entries from each of `starts`, in that order. With `fill`, those past the end are zeros."""
+        starts = lax.squeeze(starts, [i for i, n in enumerate(starts.shape) if n == 1])
+        dimensions = lax.GatherDimensionNumbers(*(((starts.ndim,), ()) if run > 1 else ((), (0,))), (0,))
+        mode = "fill" if fill else "clip"
+        return lax.gather(self.array.ravel(), starts[..., None], dimensions, (run,), mode=mode, fill_value=0)
