@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from train.config import FIELDS, SECTIONS, Config
 from train.errors import UserError, nearest
-from train.text import read_text
+from train.text import printable, read_text
 
 DEFAULT = "digits"
 SHIPPED = Path(__file__).parent.parent / "configs"
@@ -89,7 +89,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, _Setting]:
     """The settings of a file, over those of the config that it extends."""
     if path.resolve() in children:
         raise UserError(f"{path}: extends itself")
-    table = _parse_toml(path)
+    if not (table := _parse_toml(path)):
+        raise UserError(f"{path}: sets no key")
     if (version := table.pop("format", 1)) != 1:
         raise UserError(f"{path}: format = {as_toml(version)}, but this memconv reads configs of format 1")
     settings = {}
@@ -116,7 +117,7 @@ def _parse_toml(path: Path) -> dict[str, Any]:
         place = re.search(r"at line (\d+)", str(error))
         line = text.rstrip().split("\n")[-1] if place is None else text.split("\n")[int(place[1]) - 1]
         raise UserError(
-            f"{path}: not valid TOML: {error}: {line.strip()[:200]}\n"
+            f"{path}: not valid TOML: {error}: {printable(line.strip()[:200])}\n"
             "Write key = value, with text in straight quotes (single ones around a backslash), "
             "true and false in lower case, and numbers such as 0.5."
         ) from None

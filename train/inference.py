@@ -19,6 +19,7 @@ from train.display import say
 from train.errors import UserError
 from train.evaluation import evaluate, make_scorer
 from train.run_folder import stored_config
+from train.text import printable
 
 _CHUNK = 32
 
@@ -67,7 +68,7 @@ def predict_files(folder: Path, files: Sequence[Path], *, as_json: bool) -> None
             if as_json:
                 print(json.dumps({"file": name, "class": best, "probability": probability}))
             else:
-                print(f"{_one_field(name)}\t{_one_field(best)}\t{probability:.4f}")
+                print(f"{printable(name)}\t{printable(best)}\t{probability:.4f}")
     if failures:
         raise UserError("\n".join(failures))
 
@@ -83,8 +84,3 @@ def _named_images(
             continue
         for index, image in enumerate(images):
             yield f"{file}[{index}]" if len(images) > 1 else str(file), image
-
-
-def _one_field(text: str) -> str:
-    """`text` with tabs, line ends and other control characters spelled out."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

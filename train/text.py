@@ -23,3 +23,8 @@ def decode(content: bytes, file: object) -> str:
 def read_text(path: Path) -> str:
     with path.open("rb") as file:
         return decode(file.read(MAX_TEXT_BYTES + 1), path)
+
+
+def printable(text: str) -> str:
+    """`text` with tabs, line ends and invisible characters spelled out."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -66,6 +66,8 @@ def test_forms_of_a_file_give_the_same_config(tmp_path, content):
         ("[model]\nconv = “adder”", "straight quotes"),
         ("[train]\nbatch_size = 10\naccumulate = 4", "in [train], batch_size = 10 must be a multiple of accumulate"),
         ("[train]\nepochs = 1\nepochs = 2", "not valid TOML"),
+        ("[train]\nepochs =\xa03", "epochs =\\xa03"),
+        ("# Not saved yet.", "sets no key"),
         ("format = 2", "reads configs of format 1"),
         ("extends = 'mine.toml'", "extends itself"),
         ("extends = 'digts'", "did you mean digits?"),

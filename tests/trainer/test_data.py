@@ -20,6 +20,7 @@ from train.config import Config
 from train.data import bundles, source
 from train.data.batches import Feeder, training_order
 from train.data.dataset import open_dataset
+from train.data.labels import parse_class_names
 from train.devices import Devices
 from train.errors import UserError
 
@@ -333,6 +334,9 @@ def test_the_digits_splits_share_no_example():
         '# classes\n"T shirt",\n"bag, small",\n"été",\n,\n',
         "2: été\n0: T shirt\n1: bag, small",
         '1,T shirt\n2,"bag, small"\n3,été',
+        'id;name\n"0";"T shirt"\n"1";"bag, small"\n"2";"été"',
+        'name,id\nété,2\nT shirt,0\n"bag, small",1',
+        ",0.0,,T shirt\n,1.0,,bag, small\n,2.0,,été",
         "0\tT shirt\n1\tbag, small\n2\tété",
     ],
 )
@@ -348,6 +352,9 @@ def test_forms_of_a_label_file(tmp_path, text):
         ("name\na\nb\nc", "has 4 class names"),
         ("a\nb\na", "names 2 classes 'a'"),
         ("0 a\n0 b\n2 c", "numbered"),
+        ("0,a\nb\n2,c", "cannot read '0,a'"),
+        ("a\tx\nb\ty\nc\tz", "cannot read"),
+        ("a, " * 400, "over 1,000 characters"),
         ("", "has 0"),
     ],
 )
@@ -356,3 +363,8 @@ def test_bad_label_files_are_named(tmp_path, text, message):
     (tmp_path / "names.txt").write_text(text)
     with pytest.raises(UserError, match=f"names.txt: .*{message}"):
         dataset(tmp_path, class_names=str(tmp_path / "names.txt"))
+
+
+@pytest.mark.parametrize("text", ['"1 euro"\n"2 euro"\n"5 euro"', "20 km/h\nstop\n30 km/h", "10\n20\n30"])
+def test_names_may_start_with_a_number(text):
+    assert parse_class_names(text, "") == text.replace('"', "").split("\n")

@@ -14,20 +14,37 @@ from train.data.source import Source, Split
 from train.errors import UserError, nearest
 from train.text import read_text
 
-_NUMBERED = re.compile(r"(\d+)\s*[\s,;:.)=]\s*(\S.*)")
+_NUMBER = r'(?P<quote>"?)(?P<number>\d{1,9})(?:\.0)?(?P=quote)'
+_NUMBERED = (
+    re.compile(rf"{_NUMBER}[\s,;:.)=]+(?P<name>.+)"),
+    re.compile(rf"(?P<name>.*[^\s,;])\s*[\t,;][\s,;]*{_NUMBER}"),
+)
+_ROW = re.compile(rf"{_NUMBER}[\t,;]|.*\t")
+_MAX_LINE = 1000
 
 
 def parse_class_names(text: str, file: object) -> list[str]:
-    """One name a line, or a number and a name on every line. Blank lines, `#` lines and quotes are dropped."""
-    # A spreadsheet pads its rows with separators.
-    lines = [line.strip().rstrip(",;").strip() for line in text.splitlines()]
+    """One name a line, or a number and a name in either order, perhaps under a heading.
+
+    Blank lines, `#` lines, quotes, and the separators that a spreadsheet pads its rows with are dropped.
+    """
+    lines = [line.strip().strip(",;\t ") for line in text.splitlines()]
     lines = [line for line in lines if line and not line.startswith("# ")]
-    matches = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
-    numbers = sorted(int(match[1]) for match in matches)
-    if len(matches) == len(lines) > 1:
-        if numbers[0] > 1 or numbers != list(range(numbers[0], numbers[0] + len(lines))):
-            raise UserError(f"{file}: its lines are numbered, but not once each from 0 or 1")
-        lines = [match[2] for match in sorted(matches, key=lambda match: int(match[1]))]
+    if any(len(line) > _MAX_LINE for line in lines):
+        raise UserError(f"{file}: has a line of over {_MAX_LINE:,} characters; give one class name a line")
+    for pattern in _NUMBERED:
+        matches = [pattern.fullmatch(line) for line in lines]
+        if all(matches[1:]) and sum(map(bool, matches)) > 1:
+            rows = sorted((int(match["number"]), match["name"]) for match in matches if match)
+            if rows[0][0] > 1 or any(number != place for place, (number, _) in enumerate(rows, rows[0][0])):
+                raise UserError(
+                    f"{file}: its lines are numbered, but not once each from 0 or 1. "
+                    "If the numbers belong to the names, put each name in double quotes"
+                )
+            lines = [name for _, name in rows]
+            break
+    if row := next(filter(_ROW.match, lines), None):
+        raise UserError(f"{file}: cannot read {row!r}: give every line a name alone, or every line a number and a name")
     return [next(csv.reader([line]))[0].strip() if line[0] == line[-1] == '"' else line for line in lines]
 
 
@@ -103,9 +120,9 @@ def _check_names(names: Sequence[str], origin: str, classes: int, data: DataConf
     if classes < 2:
         raise UserError(f"{data.path}: has the one class {names[0] if names else ''!r}, and training needs two or more")
     if len(names) != classes:
-        shown = ", ".join(map(repr, names[:3]))
+        shown = ", ".join([*map(repr, names[:3]), "..."])
         raise UserError(
-            f"{origin}: has {len(names)} class names ({shown}, ...) for {classes} classes. "
+            f"{origin}: has {len(names)} class names ({shown}) for {classes} classes. "
             "Give one name for each, in a file one a line with no heading"
         )
     if data.classes not in (None, classes):
