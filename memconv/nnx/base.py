@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +48,10 @@ class ConvBase(ConvLayer, nnx.Module):
     rngs: dataclasses.InitVar[nnx.Rngs]
     kernel_metadata: dataclasses.InitVar[Mapping[str, Any]] = _NO_METADATA
     bias_metadata: dataclasses.InitVar[Mapping[str, Any]] = _NO_METADATA
+
+    if TYPE_CHECKING:
+        kernel: nnx.Param = dataclasses.field(init=False)
+        bias: nnx.Param | None = dataclasses.field(init=False)
 
     def __post_init__(
         self, rngs: nnx.Rngs, kernel_metadata: Mapping[str, Any], bias_metadata: Mapping[str, Any]
