@@ -115,6 +115,7 @@ def _plan(config: Config, label: str, target: str | None, fit: int | None) -> di
         "host_temp_bytes": plan and plan.host_temp_bytes,
     }
     if fit is not None:
+        say(f"Searching for the largest batch of {label}")
         figures["largest_batch"] = largest_batch(config, fit, target)
     return figures
 

@@ -152,9 +152,8 @@ def _maker(value: Value) -> Step | None:
         return None
     index = step.outputs.index(value)
     inner = [step.inputs[index]] if step.name == "device_put" else [body.outputs[index] for body in step.bodies]
-    makers = filter(None, map(_maker, inner))
-    # A branch fills the places of the other branches' residuals with constants.
-    return next((maker for maker in makers if any(operand.constant is None for operand in maker.inputs)), step)
+    # A branch fills the places of the other branches' residuals by a broadcast.
+    return min(filter(None, map(_maker, inner)), key=lambda maker: maker.name == "broadcast_in_dim", default=step)
 
 
 def _rows(graph: Graph, names: Sequence[str]) -> list[Residual]:
