@@ -1,9 +1,8 @@
 """Tells from a function's trace that it is linear. What it does not recognise counts as not linear."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
@@ -13,9 +12,8 @@ _IN_ANY_ONE = {"mul", "dot_general", "conv_general_dilated"}
 _IN_FIRST = {"div", "convert_element_type"}
 
 
-def is_linear(fn: Callable[[Any], Any], x: Any) -> bool:
-    """Whether `fn(a) + fn(b) = fn(a + b)` for pytrees like `x`, up to the rounding of float32 or a wider type."""
-    jaxpr = jax.make_jaxpr(fn)(x).jaxpr
+def is_linear(jaxpr: Jaxpr) -> bool:
+    """Whether the traced function has `f(a) + f(b) = f(a + b)`, up to the rounding of float32 or a wider type."""
     precise = all(map(_is_precise, jaxpr.invars))
     return precise and not jaxpr.effects and _outputs_are_linear(jaxpr, [True] * len(jaxpr.invars))
 

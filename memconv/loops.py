@@ -33,7 +33,7 @@ def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
     """
     if not callable(term):
         raise TypeError(f"term must be a function, got term={term!r}")
-    xs = jax.tree.map(as_array, xs)
+    xs = jax.tree.map(lambda leaf: as_array("xs", leaf), xs)
     shapes = [leaf.shape for leaf in jax.tree.leaves(xs)]
     if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
         raise ValueError(
@@ -43,22 +43,22 @@ def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
 
     count = shapes[0][0]
     example = jax.tree.map(lambda leaf: leaf[0] if count else jnp.zeros_like(leaf, shape=leaf.shape[1:]), xs)
-    pure_term, shared = jax.closure_convert(lambda x: jax.tree.map(_floating, term(x, *args)), example)
-    like = jax.eval_shape(pure_term, example, *shared)
-    if count > 1 and is_linear(lambda x: pure_term(x, *shared), example):
+    # Tracing finds what the term closes over. `jax.closure_convert` would too, but its cache keeps those arrays alive.
+    traced, like = jax.make_jaxpr(lambda x: jax.tree.map(_floating, term(x, *args)), return_shape=True)(example)
+    if count > 1 and is_linear(traced.jaxpr):
         xs = jax.tree.map(lambda leaf: leaf.sum(0, keepdims=True), xs)
 
     # The loop sums a shared value's gradient in the type in which it receives the value.
-    wide_shared = [widened(value) for value in shared]
+    steps, shared = traced.jaxpr, [(widened(value), value.dtype) for value in traced.consts]
 
     @jax.checkpoint
-    def wide_term(x: Any) -> Any:
-        narrow = (wide.astype(value.dtype) for wide, value in zip(wide_shared, shared, strict=True))
-        return jax.tree.map(widened, pure_term(x, *narrow))
+    def wide_term(x: Any) -> list[jax.Array]:
+        narrow = [value if value.dtype == dtype else value.astype(dtype) for value, dtype in shared]
+        return [widened(value) for value in jax.core.eval_jaxpr(steps, narrow, *jax.tree.leaves(x))]
 
-    zeros = jax.tree.map(lambda leaf: widened(jnp.zeros_like(leaf)), like)
-    total, _ = lax.scan(lambda total, x: (jax.tree.map(jnp.add, total, wide_term(x)), None), zeros, xs)
-    return jax.tree.map(lambda value, leaf: value.astype(leaf.dtype), total, like)
+    zeros = [widened(jnp.zeros_like(leaf)) for leaf in jax.tree.leaves(like)]
+    totals, _ = lax.scan(lambda totals, x: (jax.tree.map(jnp.add, totals, wide_term(x)), None), zeros, xs)
+    return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), jax.tree.structure(like).unflatten(totals), like)
 
 
 def _floating(value: Any) -> jax.Array:
@@ -71,7 +71,7 @@ def weight_init(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.f
     return jax.nn.initializers.normal(shape[0] ** -0.5)(key, shape, dtype)
 
 
-def fixed_arguments(fixed: Any) -> tuple[Any, ...]:
+def fixed_arguments(fixed: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[Any, ...]:
     """`WeightedSum`'s `fixed` as a tuple of arguments, with NumPy arrays as JAX ones."""
     arguments = tuple(fixed) if isinstance(fixed, tuple | list) else (fixed,)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, arguments)
+    return jax.tree.map(lambda a: jnp.asarray(a) if isinstance(a, np.ndarray) else a, arguments, is_leaf=is_leaf)

@@ -65,7 +65,10 @@ def offload_layer_outputs(primitive: Primitive, *operands: Any, **params: Any) -
 
 
 def save_all_but_expanded_weights(primitive: Primitive, *operands: Any, **params: Any) -> bool:
-    """Keep all that autodiff would, except the results of a symmetry's `expand` or of `U[B]`, and their indices."""
+    """Keep all that autodiff would, except the results of a symmetry's `expand` or of `U[B]`, and their indices.
+
+    XLA can still expand many layers' weights at once, unless they are the steps of a `scan`.
+    """
     if primitive is primitives.custom_jvp_call_p:  # A built-in `expand` is one such call, which ends with its tag.
         return not any(_has_weight_tag(step.primitive, **step.params) for step in params["call_jaxpr"].eqns[-1:])
     makes_an_index = not any(jnp.issubdtype(operand.dtype, jnp.inexact) for operand in operands)

@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 
 from memconv.names import LAYER_OUTPUT
 from memconv.symmetry.base import Shape, Symmetry, as_array, checked_free, group_size, widened
+from memconv.symmetry.indexed import Hashed, Indexed
 from memconv.symmetry.sealed import sealed_call
-from memconv.symmetry.shortcuts import Product, block_product, fft_pays, fft_product, folded_product
+from memconv.symmetry.shortcuts import Product, block_product, fft_pays, fft_product, folded_product, strip_product
 from memconv.symmetry.structured import Circulant, Mirror, Toeplitz, Transpose
 from memconv.window import Ints, Padding, Window, positive_integer, window_shape
 
@@ -25,8 +26,8 @@ def symmetric_dense(
 ) -> jax.Array:
     """`x @ W`, where `W = symmetry.expand(free, (channels, features))`.
 
-    The backward pass keeps `x` and `free` alone. `Mirror` multiplies by the free corner without expanding it, and a
-    large `Circulant` or `Toeplitz` matrix is applied by FFT.
+    The backward pass keeps `x` and `free` alone. `Mirror` multiplies by the free corner without expanding it, a
+    large `Circulant` or `Toeplitz` matrix is applied by FFT, and a large `Hashed` or `Indexed` one in strips.
 
     Args:
       x: `(*batch, channels)`.
@@ -42,10 +43,9 @@ def symmetric_dense(
     >>> symmetric_dense(jnp.array([1, 2]), jnp.array([[10, 20]]), Mirror((0, 1)), 3).tolist()
     [30.0, 60.0, 30.0]
     """
-    x = as_array(x)
+    x = as_array("x", x)
     shape = dense_shape(x.shape, features)
-    product = functools.partial(jnp.matmul, precision=precision)
-    return _recomputed(functools.partial(_tied_product, product, shape, 1), x, free, symmetry, shape)
+    return _recomputed(functools.partial(_tied_product, _matmul(precision), shape, 1), x, free, symmetry, shape)
 
 
 @jax.named_scope("symmetric_conv")
@@ -83,7 +83,7 @@ def symmetric_conv(
     >>> symmetric_conv(x, free, Mirror(0), 3, 1, padding="VALID").tolist()
     [[25.0]]
     """
-    x = as_array(x)
+    x = as_array("x", x)
     shape = conv_shape(symmetry, kernel_size, x.shape[-1] if x.ndim else 1, features, feature_group_count)
     window = Window.of(
         x.shape,
@@ -119,6 +119,12 @@ def conv_shape(
     return (*window_shape("kernel_size", kernel_size), channels // groups, int(features))
 
 
+@functools.cache
+def _matmul(precision: lax.PrecisionLike) -> Product:
+    """One function for each precision, so that `jit` knows it again."""
+    return functools.partial(jnp.matmul, precision=precision)
+
+
 def _convolve(window: Window, precision: lax.PrecisionLike, x: jax.Array, kernel: jax.Array) -> jax.Array:
     if window.mode != "constant":
         x, window = window.pad(x), window.after_padding()
@@ -146,6 +152,8 @@ def _tied_product(
         return block_product(product, widened(x), widened(free), symmetry).astype(x.dtype)
     if (type(symmetry) is Circulant or type(symmetry) is Toeplitz) and fft_pays(x, symmetry, shape):
         return fft_product(widened(x), widened(free), symmetry, shape).astype(x.dtype)
+    if (type(symmetry) is Hashed or type(symmetry) is Indexed) and len(shape) == 2:
+        return strip_product(product, x, widened(free), symmetry, shape)
     weight = jnp.asarray(symmetry.expand(widened(free), shape))
     if weight.shape != shape:
         raise ValueError(f"expand of symmetry={symmetry!r} must return shape {shape}, got {weight.shape}")
@@ -161,6 +169,7 @@ def _recomputed(
     cannot expand all layers' weights at the start. Transposed, it makes the gradient of `x` wait for that of `free`,
     so that full-size weight gradients do not pile up either.
     """
+    free = checked_free(symmetry, free, shape)
     dtype = jnp.result_type(x, free)
     dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.dtype(jnp.float32)
     leaves, structure = jax.tree.flatten(symmetry)
@@ -171,4 +180,4 @@ def _recomputed(
         symmetry = structure.unflatten([tables.get(place, leaf) for place, leaf in enumerate(leaves)])
         return layer(x.astype(dtype), free.astype(dtype), symmetry)
 
-    return checkpoint_name(sealed_call(run, x, checked_free(symmetry, free, shape), tables), LAYER_OUTPUT)
+    return checkpoint_name(sealed_call(run, x, free, tables), LAYER_OUTPUT)

@@ -16,28 +16,36 @@ class Fixed(nnx.Variable):
 _holders: weakref.WeakValueDictionary[int, Fixed] = weakref.WeakValueDictionary()
 
 
-def _holder(array: jax.Array) -> Fixed:
-    """Layers that are given the same array share one variable, and so one copy in a checkpoint or on a device."""
-    holder = _holders.get(id(array))
+def is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _shared_holder(table: jax.Array) -> Fixed:
+    holder = _holders.get(id(table))
     # A variable belongs to the transform in which it was made.
-    if holder is None or holder.get_raw_value() is not array or not holder._can_update:
-        holder = _holders[id(array)] = Fixed(array)
+    if holder is None or holder.get_raw_value() is not table or not holder._can_update:
+        holder = _holders[id(table)] = Fixed(table)
     return holder
 
 
-def hold(tree: Any) -> Any:
-    """`tree` as an attribute of a module, with each array in a `Fixed` variable."""
+def hold(tree: Any, *, shared: bool) -> Any:
+    """`tree` as an attribute of a module, with each array or variable as a `Fixed` variable.
+
+    If `shared`, layers that are given the same array get one variable, and so one copy in a checkpoint.
+    """
+
+    def fixed(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return _shared_holder(leaf) if shared else Fixed(leaf)
+        return Fixed(leaf[...]) if is_variable(leaf) and not isinstance(leaf, Fixed) else leaf
+
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)):
         return nnx.static(tree)
-    return nnx.data(jax.tree.map(lambda leaf: _holder(leaf) if isinstance(leaf, jax.Array) else leaf, tree))
+    return nnx.data(jax.tree.map(fixed, tree, is_leaf=is_variable))
 
 
 def held(tree: Any) -> Any:
     """What was given to `hold`, with the variables' present values."""
-
-    def is_fixed(node: Any) -> bool:
-        return isinstance(node, Fixed)
-
     return jax.tree.map(
-        lambda node: jax.lax.stop_gradient(node[...]) if is_fixed(node) else node, tree, is_leaf=is_fixed
+        lambda node: jax.lax.stop_gradient(node[...]) if is_variable(node) else node, tree, is_leaf=is_variable
     )

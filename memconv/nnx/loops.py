@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from memconv.conv_layer import Initializer
 from memconv.loops import accumulate, fixed_arguments, weight_init
-from memconv.nnx.fixed import held, hold
+from memconv.nnx.fixed import held, hold, is_variable
 from memconv.window import positive_integer
 
 
@@ -19,8 +19,9 @@ class WeightedSum(nnx.Module):
     Args:
         n: the number of terms.
         term: a function that returns an array or a pytree of arrays.
-        fixed: an array, or a tuple of arrays or pytrees, that every term reads. They are held in `Fixed` variables.
-            Give a tensor here or with the call: one that `term` closes over is compiled into the program.
+        fixed: an array, or a tuple of arrays or pytrees, that every term reads. They are held in `Fixed` variables;
+            pass one such variable to several layers to share it. Give a tensor here or with the call: one that
+            `term` closes over is compiled into the program.
         w_init: the initialiser of `w`, of shape `(n,)`. The default is normal with variance `1/n`.
         param_dtype: the type of `w`.
         rngs: seeds `w`.
@@ -42,7 +43,7 @@ class WeightedSum(nnx.Module):
     ) -> None:
         self.n = positive_integer("n", n)
         self.term = term
-        self.fixed = hold(fixed_arguments(fixed))
+        self.fixed = hold(fixed_arguments(fixed, is_variable), shared=False)
         self.w = nnx.Param(w_init(rngs.params(), (self.n,), param_dtype))
 
     def __call__(self, *args: Any) -> Any:

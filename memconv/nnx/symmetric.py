@@ -63,7 +63,7 @@ class SymmetricDense(TiedDense, nnx.Module):
         self.out_features = positive_integer("out_features", out_features)
         self.use_bias, self.dtype, self.param_dtype, self.precision = use_bias, dtype, param_dtype, precision
         self.promote_dtype, self.preferred_element_type = promote_dtype, preferred_element_type
-        self.symmetry = hold(symmetry)
+        self.symmetry = hold(symmetry, shared=True)
 
         specs = parameter_specs(symmetry, (self.in_features, self.out_features), kernel_init, bias_init, use_bias)
         metadata = {"free": kernel_metadata or {}, "bias": bias_metadata or {}}
@@ -108,7 +108,7 @@ class SymmetricConv(TiedConv, ConvBase):
 
     def __post_init__(self, *arguments: Any) -> None:
         super().__post_init__(*arguments)
-        self.symmetry = hold(self.symmetry)
+        self.symmetry = hold(self.symmetry, shared=True)
 
     def _features(self) -> int:
         return self.out_features

@@ -44,13 +44,16 @@ def group_size(symmetry: Symmetry) -> int:
     return getattr(checked_symmetry(symmetry), "group_size", 1)
 
 
-def as_array(value: ArrayLike) -> jax.Array:
-    """`jnp.asarray`, which outside `jit` would copy a differentiated argument for the backward pass to keep."""
-    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+def as_array(name: str, value: Any) -> jax.Array:
+    """`value` as an array. Outside `jit`, `jnp.asarray` would copy one that is differentiated, and keep the copy."""
+    try:
+        return value if isinstance(value, jax.Array) else jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of numbers, got {name}={value!r:.200}") from error
 
 
 def checked_free(symmetry: Symmetry, free: ArrayLike, shape: Shape) -> jax.Array:
-    free, expected = as_array(free), tuple(checked_symmetry(symmetry).free_shape(shape))
+    free, expected = as_array("free", free), tuple(checked_symmetry(symmetry).free_shape(shape))
     if free.shape != expected:
         raise ValueError(
             f"free must have shape {expected} for {symmetry!r} and a full weight of shape {shape}, "

@@ -9,9 +9,11 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
-from memconv.symmetry.base import BuiltIn, Shape
+from memconv.arguments import flag, one_of
+from memconv.symmetry.base import BuiltIn, Shape, as_array
 from memconv.window import positive_integer
 
 _TURNS = 4
@@ -23,8 +25,7 @@ class _GroupBank(BuiltIn):
     group_size: ClassVar[int]
 
     def __post_init__(self) -> None:
-        if not isinstance(self.lift, bool):
-            raise TypeError(f"lift must be True or False, got lift={self.lift!r}")
+        flag("lift", self.lift)
 
     def _free_shape(self, shape: Shape) -> Shape:
         if len(shape) != 4 or shape[0] != shape[1]:
@@ -38,19 +39,22 @@ class _GroupBank(BuiltIn):
         return (*shape[:3], shape[3] // self.group_size)
 
     def _expand(self, free: jax.Array, shape: Shape) -> jax.Array:
-        # (k, k, channels, flip, turn, features). A lifting filter has one input element, which nothing permutes.
-        elements = (1, 1) if self.lift else (self.group_size // _TURNS, _TURNS)
-        filters = free.reshape(*shape[:2], -1, *elements, free.shape[-1])
-        bank = [_turned(filters, turns) for turns in range(_TURNS)]
+        # (k, k, channels, flip, half turn, quarter turn, features). A lifting filter has one input element.
+        elements = (1, 1, 1) if self.lift else (self.group_size // _TURNS, 2, 2)
+        bank = free.reshape(*shape[:2], -1, *elements, free.shape[-1], 1)
+        # Each step doubles the bank. Three steps compile several times faster than eight copies made one by one.
+        bank = jnp.concatenate([bank, jnp.rot90(bank if self.lift else _elements_turned(bank))], -1)
+        bank = jnp.concatenate([bank, jnp.flip(bank, (0, 1, 4))], -1)
         if self.group_size > _TURNS:
-            bank += [jnp.flip(turned, (1, 3)) for turned in bank]
-        return jnp.stack(bank, -1).reshape(shape)
+            bank = jnp.concatenate([bank, jnp.flip(bank, (1, 3))], -1)
+        return bank.reshape(shape)
 
 
-def _turned(filters: jax.Array, turns: int) -> jax.Array:
-    """A turn moves the unflipped input elements forward, and the flipped ones back."""
-    halves = [jnp.roll(half, turns * (-1) ** flip, axis=3) for flip, half in enumerate(jnp.unstack(filters, axis=3))]
-    return jnp.rot90(jnp.stack(halves, axis=3), turns)
+def _elements_turned(filters: jax.Array) -> jax.Array:
+    """A quarter turn moves the unflipped input elements one place forward, and the flipped ones one back."""
+    swapped = jnp.flip(filters, 5)
+    flip, quarter = (lax.broadcasted_iota(jnp.int32, filters.shape, axis) for axis in (3, 5))
+    return jnp.where(flip == quarter, jnp.flip(swapped, 4), swapped)
 
 
 @jax.tree_util.register_static
@@ -88,7 +92,6 @@ def group_pool(x: ArrayLike, group_size: int, *, reduce: str = "max") -> jax.Arr
     >>> group_pool(jnp.arange(8.0), P4.group_size).tolist()
     [3.0, 7.0]
     """
-    if reduce not in ("max", "mean"):
-        raise ValueError(f"reduce must be 'max' or 'mean', got reduce={reduce!r}")
-    grouped = split_group_axis(jnp.asarray(x), group_size)
+    one_of("reduce", reduce, ("max", "mean"))
+    grouped = split_group_axis(as_array("x", x), group_size)
     return grouped.max(-1) if reduce == "max" else grouped.mean(-1)

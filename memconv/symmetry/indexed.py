@@ -1,7 +1,9 @@
 """Symmetries with no structure: each entry of the weight names its position in a flat `free`."""
 
+import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,14 +24,35 @@ def _checked_size(size: Any) -> int:
     return int(size)
 
 
-def _coordinates(free: jax.Array, shape: Shape) -> tuple[jax.Array, list[jax.Array]]:
-    """`free`, and one int32 array of `shape` for each axis.
+def _coordinates(shape: Shape, after: Any) -> list[jax.Array]:
+    """One int32 array of `shape` for each axis, which XLA takes to be unknown until `after` is.
 
-    Their origin comes through a barrier with `free`. Otherwise XLA would compute an index once, and hold it from
-    the forward pass to the backward one.
+    Otherwise it would compute an index once, and hold it from the forward pass to the backward one.
     """
-    free, origin = lax.optimization_barrier((free, jnp.int32(0)))
-    return free, [lax.broadcasted_iota(jnp.int32, shape, axis) + origin for axis in range(len(shape))]
+    _, origin = lax.optimization_barrier((lax.stop_gradient(after), jnp.int32(0)))
+    return [lax.broadcasted_iota(jnp.int32, shape, axis) + origin for axis in range(len(shape))]
+
+
+@jax.jit
+def _unfused_on_cpu(positions: jax.Array) -> jax.Array:
+    """A CPU computes positions in vectors only apart from the gather. A GPU does better with the two fused."""
+    return lax.platform_dependent(positions, cpu=lax.optimization_barrier, default=lambda fused: fused)
+
+
+class LookedUp(BuiltIn):
+    """A symmetry that can expand some columns without the others."""
+
+    @property
+    def computes_all_positions(self) -> bool:
+        """Whether each call of `columns` computes the positions of the whole weight."""
+        return False
+
+    @abc.abstractmethod
+    def columns(self, free: jax.Array, shape: Shape, start: jax.Array | int, width: int) -> jax.Array:
+        """`W[..., start : start + width]`."""
+
+    def _expand(self, free: jax.Array, shape: Shape) -> jax.Array:
+        return self.columns(free, shape, 0, shape[-1])
 
 
 def _scramble(word: jax.Array) -> jax.Array:
@@ -41,7 +64,7 @@ def _scramble(word: jax.Array) -> jax.Array:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Hashed(BuiltIn):
+class Hashed(LookedUp):
     """Ties entries to `size` buckets by a hash of `seed` and their flat index. No table is stored.
 
     The hash is the same on every platform and in every release. Give each layer its own seed.
@@ -56,17 +79,16 @@ class Hashed(BuiltIn):
             raise ValueError(f"seed must be an integer from 0 to 2**32 - 1, got seed={self.seed!r}")
 
     def _free_shape(self, shape: Shape) -> Shape:
+        if math.prod(shape) > 2**32:
+            raise self._cannot_tie(shape, "at most 2**32 entries, past which the hash would repeat")
         return (int(self.size),)
 
-    def _expand(self, free: jax.Array, shape: Shape) -> jax.Array:
-        free, coordinates = _coordinates(free, shape)
+    def columns(self, free: jax.Array, shape: Shape, start: jax.Array | int, width: int) -> jax.Array:
         flat = jnp.uint32(0)
-        for coordinate, length in zip(coordinates, shape, strict=True):
+        for coordinate, length in zip(_coordinates((*shape[:-1], width), free), shape, strict=True):
             flat = flat * np.uint32(length) + coordinate.astype(jnp.uint32)
-        word = _scramble(flat * np.uint32(0x9E3779B1) + _scramble(jnp.uint32(self.seed)))
-        buckets = lax.rem(word, np.uint32(self.size)).astype(jnp.int32)
-        # A CPU hashes in vectors only apart from the gather. A GPU does better with the two fused.
-        buckets = lax.platform_dependent(buckets, cpu=lax.optimization_barrier, default=lambda buckets: buckets)
+        word = _scramble((flat + jnp.uint32(start)) * np.uint32(0x9E3779B1) + _scramble(jnp.uint32(self.seed)))
+        buckets = _unfused_on_cpu(lax.rem(word, np.uint32(self.size)).astype(jnp.int32))
         return free.at[buckets].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -99,7 +121,7 @@ def _positions(index: Callable[..., Any], coordinates: Sequence[jax.Array]) -> j
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Indexed(BuiltIn):
+class Indexed(LookedUp):
     """`W = free[index]`, for a `free` of shape `(size,)`.
 
     `index` is an integer table of the weight's shape, or a function from one index array per axis to positions,
@@ -155,12 +177,15 @@ class Indexed(BuiltIn):
             raise self._cannot_tie(shape, "an index table of that shape")
         return (self.size,)
 
-    def _expand(self, free: jax.Array, shape: Shape) -> jax.Array:
-        positions = self.index
-        if self._function:
-            free, coordinates = _coordinates(free, shape)
-            positions = _positions(self.index, coordinates)
-        if positions.dtype.itemsize < 4:
+    @property
+    def computes_all_positions(self) -> bool:
+        """A function may read its arguments' shape or other entries, so it always gets the whole weight's."""
+        return self._function is not None
+
+    def columns(self, free: jax.Array, shape: Shape, start: jax.Array | int, width: int) -> jax.Array:
+        table = _positions(self.index, _coordinates(shape, free)) if self._function else self.index
+        positions = _unfused_on_cpu(lax.dynamic_slice_in_dim(table, start, width, len(shape) - 1))
+        if positions.dtype.itemsize < 4:  # Too narrow to be compared with `size`.
             positions = positions.astype(jnp.int32)
         return free.at[positions].get(mode="fill", wrap_negative_indices=False)
 

@@ -1,13 +1,16 @@
-"""Products with a tied weight that take less arithmetic than expanding it."""
+"""Products with a tied weight that take less arithmetic or memory than expanding it."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from memconv.symmetry.base import Shape
+from memconv.symmetry.base import Shape, widened
+from memconv.symmetry.indexed import LookedUp
 from memconv.symmetry.structured import Circulant, Mirror, Toeplitz, Transpose, unfold
 
 Product = Callable[[jax.Array, jax.Array], jax.Array]
@@ -15,6 +18,8 @@ Product = Callable[[jax.Array, jax.Array], jax.Array]
 _FFT_FROM = 128  # Rows and columns. Below that, the calls cost more than the arithmetic.
 # Measured on a CPU, in multiply-adds of a matrix product: a point of a transform, and an entry of an expansion.
 _FFT_COST, _EXPANSION_COST = 200, 80
+# Entries of a looked-up weight that exist at once: a CPU's cache, and enough to hide a GPU's launches.
+_CPU_STRIP, _GPU_STRIP, _FEWEST_COLUMNS = 2**20, 2**24, 128
 
 
 def _fold(x: jax.Array) -> jax.Array:
@@ -39,6 +44,35 @@ def block_product(product: Product, x: jax.Array, free: jax.Array, symmetry: Tra
     a, b, d = symmetry.blocks(free)
     top, bottom = jnp.split(x, [len(a)], -1)
     return jnp.concatenate([product(top, a) + product(bottom, b.T), product(top, b) + product(bottom, d)], -1)
+
+
+@functools.partial(
+    jax.jit, static_argnames=("product", "shape")
+)  # Outside `jit`, each call would compile the loop anew.
+def strip_product(product: Product, x: jax.Array, free: jax.Array, symmetry: LookedUp, shape: Shape) -> jax.Array:
+    """`x @ W`, in a loop over strips of columns."""
+    rows, columns = shape
+    wide_x = widened(x)  # The loop sums the gradient of `x` in the type in which it receives it.
+
+    def in_strips(entries: int, fewest: int) -> jax.Array:
+        count = max(fewest, 1 if symmetry.computes_all_positions else -(-rows * columns // entries))
+        width = max(_FEWEST_COLUMNS, -(-columns // count))
+        count = -(-columns // width)
+        width = -(-columns // count)
+
+        def strip(start: Any) -> jax.Array:
+            return product(wide_x.astype(x.dtype), symmetry.columns(free, shape, start, width).astype(x.dtype))
+
+        if count == 1:
+            return strip(0)
+        # The last strip ends at the last column, so it can overlap the one before.
+        starts = jnp.minimum(jnp.arange(count) * width, columns - width)
+        strips = lax.map(jax.checkpoint(strip, prevent_cse=False), starts)
+        whole = jnp.moveaxis(strips[:-1], 0, -2).reshape(*x.shape[:-1], (count - 1) * width)
+        return jnp.concatenate([whole, strips[-1, ..., count * width - columns :]], -1)
+
+    # A CPU's scheduler ignores barriers, and only a loop keeps it from computing all layers' positions at the start.
+    return lax.platform_dependent(cpu=lambda: in_strips(_CPU_STRIP, 2), default=lambda: in_strips(_GPU_STRIP, 1))
 
 
 def _fast_length(least: int) -> int:
