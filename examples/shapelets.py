@@ -139,7 +139,7 @@ def optimize(
         return errors.mean() + penalty * jnp.square(model.linear.kernel[...]).sum()
 
     @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-    def train(state: tuple[Classifier, nnx.Optimizer], rows: jax.Array) -> tuple[Classifier, nnx.Optimizer]:
+    def train(state: tuple[Classifier, nnx.Optimizer], rows: np.ndarray) -> tuple[Classifier, nnx.Optimizer]:
         model, optimizer = state
         optimizer.update(model, nnx.grad(loss)(model, *(array[rows] for array in examples)))
         return state

@@ -26,9 +26,9 @@ class Similarity(ConvLayer):
         # Templates draw their key last, so that a seed gives the kernel and bias that it gives a Conv.
         return super()._parameter_specs(kernel_shape) | {"templates": ParameterSpec(self.templates_init, kernel_shape)}
 
-    def _check_mask(self, kernel_shape: tuple[int, ...]) -> None:
-        if jnp.shape(self.mask) != kernel_shape:
-            raise ValueError(f"mask must have the kernel's shape {kernel_shape}, got mask.shape={jnp.shape(self.mask)}")
+    def _check_mask(self, mask_shape: tuple[int, ...], kernel_shape: tuple[int, ...]) -> None:
+        if mask_shape != kernel_shape:
+            raise ValueError(f"mask must have the kernel's shape {kernel_shape}, got mask.shape={mask_shape}")
 
     def _convolve(self, x: jax.Array, params: Parameters, **options: Any) -> jax.Array:
         weights = params["kernel"]

@@ -58,10 +58,10 @@ class ConvLayer:
     def _add_bias(self, y: jax.Array, bias: jax.Array) -> jax.Array:
         return y + lax.broadcast_to_rank(bias, y.ndim)
 
-    def _check_mask(self, kernel_shape: tuple[int, ...]) -> None:
+    def _check_mask(self, mask_shape: tuple[int, ...], kernel_shape: tuple[int, ...]) -> None:
         """Called if there is a mask. A layer that applies it in `_convolve` overrides this."""
         raise ValueError(
-            f"{type(self).__name__} takes no mask, got mask.shape={jnp.shape(self.mask)}. "
+            f"{type(self).__name__} takes no mask, got mask.shape={mask_shape}. "
             "SimilarityConv does: its weights can leave an entry out of the sum"
         )
 
@@ -99,7 +99,7 @@ class ConvLayer:
         if self.precision is not None:
             jax.eval_shape(lambda: jnp.dot(jnp.ones(1), jnp.ones(1), precision=self.precision))  # JAX's own check
         if self.mask is not None:
-            self._check_mask(shape)
+            self._check_mask(jnp.shape(self.mask), shape)
         return shape
 
     def _input_dilation(self) -> tuple[int, ...]:

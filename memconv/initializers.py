@@ -113,9 +113,8 @@ def _filters(
     windows = _sample_windows(sample_key, data, lengths, window, padding, samples)
     windows = jnp.moveaxis(windows.reshape(samples, window.taps, parts, -1), 2, 0)
     count = features // window.groups
-    centres = lax.map(
-        lambda part: _kmeans(*part, count, iterations, normalize), (jax.random.split(cluster_key, parts), windows)
-    )
+    keys = jax.random.split(cluster_key, parts)
+    centres = lax.map(lambda part: _kmeans(part[0], part[1], count, iterations, normalize), (keys, windows))
     centres = centres.reshape(window.groups, parts // window.groups, count, window.taps, -1)
     return jnp.einsum("gpfkc->kpcgf", centres).reshape(*window.shape, -1, features)
 

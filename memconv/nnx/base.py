@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes, linear
 from jax import lax
@@ -19,6 +20,7 @@ _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
 
 
 def _hashable(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
 
 

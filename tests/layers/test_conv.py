@@ -125,6 +125,15 @@ def test_distance_takes_lengths_with_each_call(api):
     assert_allclose(y[1], memconv.distance_conv(x[1, :5], params["kernel"], **options), rtol=1e-5)
 
 
+def test_a_temperature_can_be_a_parameter():
+    options = {"reduce": "softmin", "padding": "VALID", "kernel_init": fixed_normal(1)}
+    layer = memconv.nnx.DistanceConv(4, 6, 3, temperature=nnx.Param(jnp.array(1.0)), rngs=nnx.Rngs(0), **options)
+    gradient = nnx.jit(nnx.grad(lambda layer: layer(X).sum()))(layer).temperature[...]
+    d = np.sqrt((differences(X, np.asarray(layer.kernel[...])) ** 2).sum((2, 3)))
+    weights = np.exp(-d) / np.exp(-d).sum(1, keepdims=True)
+    assert_allclose(gradient, (weights * (d - (weights * d).sum(1, keepdims=True)) ** 2).sum(), rtol=1e-4)
+
+
 def test_adder_scales_its_gradient_by_eta():
     layer = memconv.nnx.AdderConv(4, 6, 3, eta=0.5, rngs=nnx.Rngs(0))
     gradient = nnx.jit(nnx.grad(lambda layer: layer(X).sum()))(layer).kernel[...]
@@ -170,8 +179,8 @@ def test_metadata_reaches_the_parameters():
 
 def test_layers_made_alike_have_one_structure():
     first, second = (
-        nnx.graphdef(memconv.nnx.DistanceConv(4, 6, [3], [2], kernel_init=fixed_normal(seed), rngs=nnx.Rngs(0)))
-        for seed in range(2)
+        nnx.graphdef(memconv.nnx.DistanceConv(4, 6, [3], strides, kernel_init=fixed_normal(seed), rngs=nnx.Rngs(0)))
+        for seed, strides in enumerate([[2], np.array([2])])
     )
     assert len({first, second}) == 1
 
