@@ -240,7 +240,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("train", nargs="?", type=Path, help="a .tsv or .ts file (default: generated series)")
     parser.add_argument("test", nargs="?", type=Path, help="default: the _TEST file beside it, else a third held out")
     parser.add_argument("--lengths", type=positive, nargs="+", help="the shapelets' lengths, in steps")
-    parser.add_argument("--shapelets", type=positive, default=8, help="how many of each length (default: %(default)s)")
+    parser.add_argument("--shapelets", type=positive, default=16, help="of each length (default: %(default)s)")
     parser.add_argument("--raw", dest="normalize", action="store_false", help="do not z-normalise the windows")
     parser.add_argument("--steps", type=positive, default=300, help="training steps (default: %(default)s)")
     parser.add_argument("--learning-rate", type=float, default=0.02, help="default: %(default)s")

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 shapelets = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "shapelets.py")))
 
 HEADER = "#A comment: with a colon\n@problemName Tiny\n@timeStamps false\n@classLabel true a b\n@data\n"
-QUICK = ["--steps", "60"]
+QUICK = ["--shapelets", "8", "--steps", "60"]
 
 
 def write(path, text):
