@@ -41,6 +41,10 @@ def compiled_kernels(fn, *args, target="h100"):
         kernels = []
         for path in sorted(Path(folder).glob("*.sass*")):
             report = path.with_suffix(".ptxas").read_text()
-            registers, spilled = (int(re.search(rf"(\d+) {what}", report)[1]) for what in ("registers", "bytes spill stores"))
-            kernels.append(Kernel(re.search(r"sum_onto_[a-z]+", report)[0], registers, spilled, _innermost_loop(path.read_text())))
+            registers, spilled = (
+                int(re.search(rf"(\d+) {what}", report)[1]) for what in ("registers", "bytes spill stores")
+            )
+            kernels.append(
+                Kernel(re.search(r"sum_onto_[a-z]+", report)[0], registers, spilled, _innermost_loop(path.read_text()))
+            )
     return compiled, kernels

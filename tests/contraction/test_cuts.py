@@ -1,0 +1,90 @@
+"""Work is cut into blocks, pieces, chunks and passes. With tiny limits, small inputs meet every seam."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import memconv
+import oracle
+from checks import assert_matches, normal, random_geometry, seeds
+from memconv import distance
+from memconv.contraction import pallas, plan, xla
+from memconv.matching import pieces, reductions, winners
+
+
+@pytest.fixture
+def tiny_limits(monkeypatch):
+    for module, limits in {
+        xla: {"_CPU_BLOCK": 64, "_ACCELERATOR_BLOCK": 64, "_WIDE": 1},
+        plan: {"_TERMS": 4, "_SHARES": 2, "_PASS": 32, "_TILE": 16},
+        pallas: {"_SMALLEST_COPY": 24, "_LARGEST_COPY": 24},
+        pieces: {"_ROUND": 2},
+        distance: {"PIECE": 100},
+        reductions: {"PIECE": 100},
+        winners: {"PIECE": 16},
+    }.items():
+        for name, value in limits.items():
+            monkeypatch.setattr(module, name, value)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def check_similarity(seed, implementation="xla", **changes):
+    rng, x_shape, shape, options = random_geometry(seed)
+    args, options = normal(rng, (3, *x_shape[-len(shape) + 1 :]), shape, shape), options | changes
+    fn = partial(memconv.similarity_conv, implementation=implementation, **options)
+    assert_matches(fn, oracle.similarity(*args, **options), *args)
+
+
+@pytest.mark.parametrize("seed", seeds(8))
+def test_blocks_and_passes(tiny_limits, seed):
+    check_similarity(seed + 400, **({"strides": 1} if seed // 2 % 2 == 0 else {}))
+
+
+@pytest.mark.parametrize("seed", seeds(2))
+def test_blocks_of_kernels(kernels, tiny_limits, seed):
+    check_similarity(3 * seed + 402, "pallas")
+
+
+@pytest.mark.parametrize("seed", seeds(4))
+def test_the_form_for_accelerators(tiny_limits, monkeypatch, seed):
+    run = xla.run
+    monkeypatch.setattr(xla, "run", lambda job, operands, cpu: run(job, operands, cpu=False))
+    check_similarity(seed + 500, **({"strides": 1} if seed % 2 == 0 else {}))
+
+
+@pytest.mark.parametrize("seed", seeds(8))
+def test_pieces(tiny_limits, seed):
+    rng = np.random.default_rng(seed)
+    x_shape, shape = [((3, 83, 2), (4, 2, 2)), ((5, 9, 7, 1), (2, 3, 1, 3)), ((7, 14, 1), (3, 1, 3))][seed % 3]
+    options = {"reduce": (None, "min", "mean", "softmin")[seed % 4], "normalize": seed % 8 in (0, 5, 7)}
+    options["strides"] = 1 + seed // 4 % 2
+    args = normal(rng, x_shape, shape)
+    assert_matches(partial(memconv.distance_conv, **options), oracle.distance(*args, **options), *args, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "shape", "options"),
+    [
+        ((2, 90, 1), (41, 1, 3), {"strides": 2}),
+        ((2, 60, 1), (50, 1, 3), {"padding": "VALID"}),
+        ((3, 9, 7, 37), (3, 3, 37, 53), {}),
+        ((2, 6, 6, 64), (3, 3, 64, 160), {}),
+        ((2, 6, 5, 24), (3, 3, 1, 24), {"feature_group_count": 24, "kernel_dilation": 2}),
+        ((4, 5, 5, 16), (1, 1, 16, 8), {}),
+    ],
+)
+def test_long_windows_and_wide_layers(x_shape, shape, options):
+    args = normal(np.random.default_rng(0), x_shape, shape, shape)
+    assert_matches(partial(memconv.similarity_conv, **options), oracle.similarity(*args, **options), *args)
+
+
+def test_adding_in_order_is_a_scatter_add():
+    rng = np.random.default_rng(0)
+    index, values = rng.integers(0, 9, 200), rng.integers(-9, 9, 200).astype(np.float32)
+    got = jax.jit(winners._add_in_order, static_argnums=0)(12, jnp.asarray(index), values)
+    np.testing.assert_array_equal(got, np.bincount(index, values, 12))
