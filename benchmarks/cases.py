@@ -58,7 +58,7 @@ def _headline() -> Iterator[Case]:
 
 
 def _resnet_layers(op: str, image: int, batch: int) -> Iterator[Case]:
-    """Each distinct layer. An adder network has an ordinary stem."""
+    """Each distinct layer of a similarity network, or each distinct 3×3 layer of an adder network's body."""
     small = image == 32
     body = Step(op, batch, size=image if small else image // 4).layers()
     layers = [layer for path, layer in body.items() if "stem" not in path and isinstance(layer, Conv)]
@@ -66,6 +66,8 @@ def _resnet_layers(op: str, image: int, batch: int) -> Iterator[Case]:
         layers.insert(0, Conv(op, batch, (image, image), 3, (3, 3) if small else (7, 7), 64, 1 if small else 2))
     for layer in dict.fromkeys(layers):
         is_wide = layer.window == (3, 3) and layer.channels >= 64
+        if op == "adder" and not is_wide:
+            continue
         yield Case(
             f"{op}-{image}-{layer.window[0]}x{layer.window[0]}-{layer.channels}-{layer.features}",
             f"Layers of the {op} ResNet-18 at {image}×{image}",
@@ -90,7 +92,7 @@ def _steps(platform: str) -> Iterator[Case]:
 def _distances() -> Iterator[Case]:
     table = "Distances and shapelets"
     layer = Conv("distance", 128, (1000,), 5, (10,), 200, padding="VALID", metric="l2", per_channel=True)
-    yield Case("distance", table, layer, (targets.DISTANCE_OVER_PLAIN, *targets.UNREDUCED), every_peer=True)
+    yield Case("distance", table, layer, (targets.DISTANCE_OVER_PLAIN, *targets.UNREDUCED))
     for reduce in ("min", "mean", "softmin"):
         work, goals = dataclasses.replace(layer, reduce=reduce), (targets.REDUCED, targets.DISTANCE_OVER_PLAIN)
         yield Case(f"distance-{reduce}", table, work, goals, every_peer=reduce == "min")
@@ -191,6 +193,6 @@ def _sized(case: Case, platform: str, size: Size) -> Case:
 def all_cases(platform: str, size: Size = "default", seed: int = 0) -> list[Case]:
     """Every case, in the order of running. Names do not depend on `size` or `seed`."""
     cases = [*_steps(platform), *_headline(), *_distances(), *_tied_weights(), *_other_shapes(seed)]
-    for image, batch in ((32, 128), (224, 32)):
-        cases += [*_resnet_layers("similarity", image, batch), *_resnet_layers("adder", image, batch)]
+    for network in (("similarity", 32, 128), ("adder", 32, 128), ("similarity", 224, 32)):
+        cases += _resnet_layers(*network)
     return [_sized(case, platform, size) for case in cases]

@@ -84,7 +84,8 @@ CONTENDERS = (
         "torch.compile, autograd",
         f"{_TORCH}:compiled_plain",
         # PyTorch gives |d| the derivative 0 at 0, and in bfloat16 enough differences are 0 for that to show.
-        applies=_all_layers(lambda layer: layer.op != "adder" and layer.dtype == "float32"),
+        # For a distance it writes out every term, and is ten times slower than the form above.
+        applies=_all_layers(lambda layer: layer.op == "similarity" and layer.dtype == "float32"),
         needs=("torch",),
         slow_on=_BOTH,
     ),

@@ -48,8 +48,6 @@ class TorchProgram:
         self.function = torch.compile(self.function, fullgraph=True, dynamic=False, options=options)
         self.load()
         seconds = self._timed()[1] - self._timed()[1]
-        if not isinstance(self.work, Step):
-            self.forward()
         del self.inputs, self.cotangent
         torch.cuda.empty_cache()
         return seconds
@@ -78,9 +76,10 @@ class TorchProgram:
             torch.cuda.synchronize()
         return result
 
-    @torch.no_grad()
     def forward(self) -> Any:
-        return self._finished(self.function(self.inputs))
+        """A compiled function runs its training graph: without gradients it would be compiled again."""
+        with torch.set_grad_enabled(self.compiled):
+            return self._finished(self.function(self.inputs))
 
     def forward_backward(self) -> Any:
         learned = {name: tensor for name, tensor in self.inputs.items() if tensor.requires_grad}
