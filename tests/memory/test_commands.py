@@ -46,7 +46,7 @@ def test_compare_fits_and_measures_beside_a_users_train_py(capsys, tmp_path, mon
 
 
 def test_a_step_that_does_not_fit_is_not_run():
-    config = load_config("digits-ordinary", [*TINY, "model.width=256", "data.size=512", "train.batch_size=4096"])
+    config = load_config("digits-ordinary", [*TINY, "model.width=250", "data.size=500", "train.batch_size=4001"])
     figures = compare_measure.measure(config, "too large")
     assert figures["step_seconds"] is None
     assert "it needs" in figures["skipped"] or "out of memory" in figures["skipped"]
