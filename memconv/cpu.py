@@ -7,6 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 
 
+def is_likely_target() -> bool:
+    """Whether the program being traced is probably for a CPU. Only lowering can tell, so only speed may rest on this."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (jax.default_backend() if device is None else device.device_kind) == "cpu"
+
+
 def written(tree: Any) -> Any:
     """`tree`, written to memory as it is. A loop that XLA fuses with a reshape or a gather is not vectorised."""
     return lax.optimization_barrier(tree)

@@ -10,13 +10,13 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from memconv import arguments, names
+from memconv import arguments, cpu, names
 from memconv.batches import over_batch
 from memconv.contraction.backend import Backend
 from memconv.contraction.metrics import L1, SQUARED_L2
 from memconv.matching import ragged, reductions
 from memconv.matching.distances import Distance
-from memconv.matching.pieces import PIECE, map_pieces
+from memconv.matching.pieces import map_pieces
 from memconv.window import Ints, Padding, Window
 
 # Each metric's term, and whether a square root follows the sum.
@@ -128,7 +128,8 @@ def _match(
             raise ValueError("lengths needs a reduction over positions, got reduce=None")
         lengths = ragged.checked_lengths(lengths, window, padding, x.shape[: window.batch_rank(x)])
     temperature = _checked_temperature(temperature)
-    distance = Distance(*METRICS[metric], arguments.flag("normalize", normalize), Backend.of(implementation, dtype))
+    backend = Backend.of(implementation, dtype)
+    distance = Distance(*METRICS[metric], arguments.flag("normalize", normalize), backend, cpu.is_likely_target())
     layer = _Layer(distance, window, padding, arguments.flag("per_channel", per_channel), reduce, dtype)
     with jax.named_scope("distance_conv"):
         y, *rest = _run(layer, x, lengths, kernel, temperature if reduce == "softmin" else None)
@@ -182,10 +183,10 @@ def _joint(
     distance, window, filters = layer.distance, layer.window, layer.distance.filters(kernel)
 
     def distances(window: Window, x: jax.Array, *_: jax.Array) -> jax.Array:
-        return distance(window, x, filters, layer.dtype)
+        return distance.finish(distance.sums(window, x, filters)).astype(layer.dtype)
 
-    if layer.reduce is None and (distance.plain or not distance.normalize):
-        return (distances(window, x),)
+    if layer.reduce is None and not distance.needs_pieces(filters):
+        return (distance(window, x, filters, layer.dtype),)
 
     if lengths is None:
         x, counts = window.pad(x), jnp.full_like(x, window.output_shape[0], jnp.int32, x.shape[:1])
@@ -201,6 +202,6 @@ def _joint(
         case "softmin":
             y = reductions.softmin(distance, window, x, filters, counts, temperature)
         case _:
-            pieces = map_pieces(distances, window, x, counts, PIECE // distance.width(window, filters))
+            pieces = map_pieces(distances, window, x, counts, distance.piece_positions(window, filters), round_up=False)
             y = lax.collapse(pieces, 1, 3)[:, : window.output_shape[0]]
     return (y.astype(layer.dtype),)

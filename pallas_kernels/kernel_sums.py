@@ -36,9 +36,9 @@ def sum_onto_kernels(
     taps = math.prod(window)
     rows = math.prod(geometry.window) // taps * channels
 
-    # Positions are walked in lines along the longest axis, which is cut into segments if it is very long.
+    # Positions are walked in lines along one axis, which is cut into segments if it is very long.
     counts = [inputs[0].shape[0], *geometry.output_shape]
-    along = max(range(len(counts)), key=lambda axis: (counts[axis] % 4 == 0 or counts[axis] > 64, counts[axis]))
+    along = max(range(len(counts)), key=lambda axis: tiles.line_merit(counts[axis]))
     segments, steps = tiles.segments(counts[along])
     counts[along] = segments * steps
     line_counts = [segments if axis == along else n for axis, n in enumerate(counts)]

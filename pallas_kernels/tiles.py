@@ -87,6 +87,7 @@ def choose(
         return max(blocks_each * step, step + _LATENCY) * (1 + copying)
 
     fitting = [t for t in _candidates() if t.thread_rows * t.thread_columns * resident <= _RESIDENT_REGISTERS]
+    fitting = [t for t in fitting if t.shape[1] < 2 * columns]  # Operands are padded to a tile's width.
     return min(itertools.product(fitting, ways), key=cost)
 
 
@@ -103,6 +104,12 @@ def segments(length: int) -> tuple[int, int]:
     exact = next((steps for steps in range(64, 15, -4) if length % steps == 0), None)
     count = length // exact if exact else -(-length // 64)
     return count, exact or -(-length // (4 * count)) * 4
+
+
+def line_merit(length: int) -> tuple[bool, bool, int]:
+    """Orders the axes along which lines might run: long ones that need no padded copy, then those that unroll well."""
+    count, steps = segments(length)
+    return count * steps == length >= 16 and steps % 2 == 0, steps % 4 == 0, length
 
 
 def shares(card: Card, blocks: int, lines: int, steps: int) -> int:

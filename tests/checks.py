@@ -64,3 +64,12 @@ def assert_matches(fn, expected, *args, tolerance=1e-5):
     for got, want in zip(results, (y, *pullback(g)), strict=True):
         assert_close(got, want, tolerance)
     return results
+
+
+def shaped(*shapes, dtype=np.float32):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+def training_step(fn, count):
+    """A loss on `fn` whose cotangent is a whole array, and its gradients in all `count` arguments."""
+    return jax.value_and_grad(lambda *args: (fn(*args).astype(np.float32) ** 2).sum(), range(count))

@@ -32,7 +32,7 @@ def _innermost_loop(listing):
 
 
 def compiled_kernels(fn, *args, target="h100"):
-    """The program and its kernels. Mosaic compiles a kernel once in a process, so use shapes that no other test does."""
+    """The program and its kernels. Mosaic compiles a kernel once a process, so use shapes of your own."""
     with tempfile.TemporaryDirectory() as folder:
         with pytest.MonkeyPatch.context() as patch:
             for name, value in {"PTXAS": "1", "SASS": "1", "TO": folder}.items():

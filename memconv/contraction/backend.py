@@ -45,6 +45,8 @@ class Backend:
         if any(a.size == 0 for a in jax.tree.leaves(operands)):
             return [jnp.zeros(job.shape(operands), dtype) for dtype in job.dtypes]
         kernels_run = platform == "cuda" and not why_unsupported(self.card, summing_dtype(operands))
-        if self.implementation == "pallas" or (self.implementation == "auto" and kernels_run):
+        if self.implementation == "pallas" or (
+            self.implementation == "auto" and kernels_run and pallas.suits(job, operands)
+        ):
             return pallas.run(job, operands, self.card, self.interpret)
         return xla.run(job, operands, cpu=platform == "cpu")

@@ -79,21 +79,22 @@ def _forward(layer: Convolution, x: CustomVJPPrimal, kernels: Sequence[CustomVJP
     arguments = x.value, tuple(kernel.value for kernel in kernels)
     # A second derivative differentiates this call. The primitive has the true derivative, in forward mode too.
     y = (_fused if layer.metric.surrogate else _fused.fun)(layer, *arguments)
-    return y, (*arguments, (y,) if layer.rooted else (), _Wanted(x.perturbed, any(k.perturbed for k in kernels)))
+    return y, (*arguments, y if layer.rooted else None, _Wanted(x.perturbed, any(k.perturbed for k in kernels)))
 
 
 def _backward(layer: Convolution, kept: Any, g: jax.Array) -> tuple[jax.Array | None, Arrays | None]:
-    x, (t, *w), results, wanted = kept
+    x, (t, *w), roots, wanted = kept
     if isinstance(g, SymbolicZero):
         return None, None
     terms, factor, wide = _terms(layer.metric), layer.metric.factor, summing_dtype(x, t, w)
+    if layer.rooted:
+        g = root_slope(g.astype(wide), roots.astype(wide))
     # The barriers let XLA hold one rearranged copy of an operand at a time, and keep none from the forward pass.
-    x, t, w, outputs = lax.optimization_barrier((x, t, w, (g, *results)))
-    operands = Operands((x,), (without_positive_zeros(t), *w), outputs)
+    x, t, w, g = lax.optimization_barrier((x, t, w, g))
+    operands = Operands((x,), (without_positive_zeros(t), *w), (g,))
 
     def gradient(term: Term, onto: int, *dtypes: jnp.dtype) -> list[jax.Array]:
-        job = Sum(term, onto, layer.window, dtypes, before=root_slope if layer.rooted else None)
-        return contract(job, operands, layer.backend)
+        return contract(Sum(term, onto, layer.window, dtypes), operands, layer.backend)
 
     dx, kernel_gradients = None, None
     if wanted.kernel_gradients:

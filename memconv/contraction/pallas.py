@@ -12,9 +12,16 @@ from memconv.contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum
 from pallas_kernels.cards import Card
 from pallas_kernels.geometry import Geometry
 
-# The kernels copy the operand that their taps slide over. In elements, a block's copy may be as large as the input,
+# The kernels copy the operand that their taps slide over. In elements, a block's copy may be twice the input,
 # within these bounds; and nothing in a block may outgrow the kernels' 32-bit indices.
 _SMALLEST_COPY, _LARGEST_COPY, _LARGEST_ARRAY = 2**21, 2**25, 2**29
+_FEWEST_COLUMNS = 4
+
+
+def suits(job: Sum, operands: Operands) -> bool:
+    """Whether the kernels should beat XLA's reductions. A gradient with only a few columns leaves their tiles empty."""
+    channels, features = operands.kernels[0].shape[-2:]
+    return job.onto == OUTPUTS or (channels if job.onto == INPUTS else features // job.window.groups) >= _FEWEST_COLUMNS
 
 
 def run(job: Sum, operands: Operands, card: Card, interpret: Any) -> Sequence[jax.Array]:
@@ -43,6 +50,6 @@ def _run_in_blocks(job: Sum, operands: Operands, card: Card, interpret: Any) -> 
 
     x, features = operands.inputs[0], operands.kernels[0].shape[-1]
     channels = x.shape[-1] * math.prod(job.window.strides)
-    copy = min(max(x.shape[0] * math.prod(job.window.padded_shape) * x.shape[-1], _SMALLEST_COPY), _LARGEST_COPY)
+    copy = min(max(2 * x.shape[0] * math.prod(job.window.padded_shape) * x.shape[-1], _SMALLEST_COPY), _LARGEST_COPY)
     copied = features if job.onto == INPUTS else x.shape[-1]
     return list(in_blocks(run_block, job, operands, min(copy // copied, _LARGEST_ARRAY // max(channels, features))))

@@ -83,7 +83,7 @@ def _tangent_term(term: Term, counts: Counts, moving: tuple[bool, ...]) -> Term:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, job: Sum, counts: Counts, backend: Backend) -> Any:
-    if job.before or job.after:
+    if job.after:
         steps = functools.partial(job.in_steps, functools.partial(contract, backend=backend))
         return jax.jvp(
             lambda *flat: steps(_grouped(flat, counts)), tuple(primals), tuple(map(ad.instantiate_zeros, tangents))

@@ -32,15 +32,13 @@ class Sum:
     `Operands` and returns one value for each of `dtypes`. Unless it is summed onto OUTPUTS, it must be 0 where all
     outputs are 0, as any gradient is: back ends fill their tiles that way.
 
-    `before` turns the outputs into the one that the term takes, and `after` is applied to each sum. Both are
-    elementwise, and run on a block at a time so that their results are never held whole.
+    `after` is applied to each sum, a block at a time, so that the sums themselves are never held whole.
     """
 
     term: Term
     onto: int
     window: Window
     dtypes: tuple[jnp.dtype, ...]
-    before: Callable[..., jax.Array] | None = None
     after: Callable[[jax.Array], jax.Array] | None = None
 
     def shape(self, operands: Operands) -> tuple[int, ...]:
@@ -50,14 +48,11 @@ class Sum:
         return (operands.inputs[0].shape[0], *self.window.output_shape, operands.kernels[0].shape[-1])
 
     def in_steps(self, run: Callable[["Sum", Operands], Sequence[jax.Array]], operands: Operands) -> list[jax.Array]:
-        """This sum, from a `run` that knows nothing of `before` and `after`."""
-        wide = summing_dtype(operands)
-        if self.before:
-            operands = operands._replace(outputs=(self.before(*(a.astype(wide) for a in operands.outputs)),))
-        sums = run(
-            Sum(self.term, self.onto, self.window, (wide,) * len(self.dtypes) if self.after else self.dtypes), operands
-        )
-        return [(self.after(a) if self.after else a).astype(dtype) for a, dtype in zip(sums, self.dtypes, strict=True)]
+        """This sum, from a `run` that knows nothing of `after`."""
+        if not self.after:
+            return list(run(self, operands))
+        sums = run(Sum(self.term, self.onto, self.window, (summing_dtype(operands),) * len(self.dtypes)), operands)
+        return [self.after(a).astype(dtype) for a, dtype in zip(sums, self.dtypes, strict=True)]
 
 
 def summing_dtype(*arrays: Any) -> jnp.dtype:

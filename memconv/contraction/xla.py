@@ -29,7 +29,7 @@ _WIDE = 8
 def run(job: Sum, operands: Operands, *, cpu: bool) -> Sequence[jax.Array]:
     window, channels, features = job.window, operands.inputs[0].shape[-1], operands.kernels[0].shape[-1]
     # This form writes nothing for each window, but reads the outputs once for each tap.
-    reversible = job.onto == INPUTS and window.mode == "constant" and max(window.strides) == 1 and not job.before
+    reversible = job.onto == INPUTS and window.mode == "constant" and max(window.strides) == 1
     if reversible and channels >= max(_WIDE, features // 4):
         return run(*_reversed(job, operands), cpu=cpu)
     # Only a CPU reads windows where they lie, and even there the sum onto each window is written out.

@@ -14,6 +14,10 @@ from memconv.contraction.patches import patches
 from memconv.contraction.sums import summing_dtype
 from memconv.window import Window
 
+# Elements in the largest array that a piece makes.
+_CPU_PIECE, _ACCELERATOR_PIECE = 2**20, 2**21
+_SHORT_WINDOW = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Distance:
@@ -23,6 +27,7 @@ class Distance:
     rooted: bool
     normalize: bool
     backend: Backend
+    for_cpu: bool
 
     @property
     def plain(self) -> bool:
@@ -57,9 +62,16 @@ class Distance:
             self.metric.value(windows - filters.reshape(windows.shape).astype(windows.dtype)).sum((0, 1))
         )
 
-    def width(self, window: Window, filters: jax.Array) -> int:
-        """The most elements that `sums` holds in one array for each position."""
-        return max(filters.shape[-1], window.groups * math.prod(filters.shape[:-1]) if self.normalize else 1)
+    def piece_positions(self, window: Window, filters: jax.Array) -> int:
+        """How many positions to take at a time, where the distances or the windows must not be held whole."""
+        width = max(filters.shape[-1], window.groups * math.prod(filters.shape[:-1]) if self.normalize else 1)
+        return (_CPU_PIECE if self.for_cpu else _ACCELERATOR_PIECE) // width
+
+    def needs_pieces(self, filters: jax.Array) -> bool:
+        """Whether to compute even an unreduced map in pieces, each again in the backward pass. Normalised windows
+        are written out. A root's gradient is as large as the map, and a CPU recomputes short windows for less."""
+        short = math.prod(filters.shape[:-1]) <= _SHORT_WINDOW
+        return not self.plain and (self.normalize or (self.rooted and self.for_cpu and short))
 
 
 def z_normalized(a: jax.Array, axis: int) -> jax.Array:

@@ -14,14 +14,18 @@ from memconv.contraction.patches import patches
 from memconv.cpu import threaded
 from memconv.window import Window
 
-# Elements in the largest array that a piece makes.
-PIECE = 2**20
-# Many rows are rounded up to a multiple of this, which spares the back end a padded copy.
+# With `round_up`, many rows are rounded up to a multiple of this, which spares the back end a padded copy.
 _ROUND = 32
 
 
 def map_pieces(
-    fn: Callable[[Window, jax.Array, jax.Array], Any], window: Window, x: jax.Array, counts: jax.Array, positions: int
+    fn: Callable[[Window, jax.Array, jax.Array], Any],
+    window: Window,
+    x: jax.Array,
+    counts: jax.Array,
+    positions: int,
+    *,
+    round_up: bool,
 ) -> Any:
     """`fn(window, x, counts)` on pieces of about `positions` positions, cut along the batch and the first axis.
 
@@ -33,7 +37,7 @@ def map_pieces(
     if (examples, rows) == (batch, height):
         return jax.tree.map(lambda a: a[:, None], jax.checkpoint(fn, static_argnums=0)(window, x, counts))
 
-    if rows >= 16 * _ROUND:
+    if round_up and rows >= 16 * _ROUND:
         rows += -rows % _ROUND
     part, down, across = window.first_rows(rows), -(-height // rows), -(-batch // examples)
     counts = jnp.clip(counts[:, None] - rows * jnp.arange(down, dtype=counts.dtype)[None], 0, rows)

@@ -15,7 +15,7 @@ from jax import lax
 from memconv.contraction.sums import summing_dtype
 from memconv.matching import rows
 from memconv.matching.distances import Distance
-from memconv.matching.pieces import PIECE, map_pieces
+from memconv.matching.pieces import map_pieces
 from memconv.matching.winners import winning_distances
 from memconv.window import Window
 
@@ -37,7 +37,7 @@ def _summaries(
 
     if distance.plain:
         return jax.tree.map(lambda a: a[:, None], piece(window, x, counts))
-    return map_pieces(piece, window, x, counts, PIECE // distance.width(window, filters))
+    return map_pieces(piece, window, x, counts, distance.piece_positions(window, filters), round_up=True)
 
 
 def _or_infinity(values: jax.Array, counts: jax.Array) -> jax.Array:

@@ -11,8 +11,10 @@ from jax import lax
 from memconv.contraction.blocks import even_share
 from memconv.contraction.sums import summing_dtype
 from memconv.matching.distances import Distance
-from memconv.matching.pieces import PIECE
 from memconv.window import Window
+
+# Entries of windows that are held at a time.
+_PIECE = 2**20
 
 
 def winning_distances(
@@ -31,7 +33,7 @@ def winning_distances(
         x = x.ravel().astype(summing_dtype(x))
         return distance.between(x[index] if distance.plain else _take(x.size, x, index), filters)
 
-    examples = even_share(len(x), PIECE // filters.size) if len(x) else 0
+    examples = even_share(len(x), _PIECE // filters.size) if len(x) else 0
     if distance.plain or examples == len(x):
         return jax.vmap(jax.checkpoint(one_example))((x, positions))
     return lax.map(jax.checkpoint(one_example, prevent_cse=False), (x, positions), batch_size=examples)

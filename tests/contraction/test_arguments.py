@@ -6,11 +6,11 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
+from checks import assert_matches, normal
 
 import memconv
-import oracle
-from checks import assert_matches, normal
 
 X, KERNEL = jnp.ones((2, 6, 4)), jnp.ones((3, 4, 2))
 

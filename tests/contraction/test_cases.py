@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checks import assert_close, normal
 from scipy.spatial.distance import cdist
 
 import memconv
-from checks import assert_close, normal
 
 
 def series(*values, dtype=jnp.float32):

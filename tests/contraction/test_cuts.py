@@ -5,14 +5,13 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
+from checks import assert_matches, normal, random_geometry, seeds
 
 import memconv
-import oracle
-from checks import assert_matches, normal, random_geometry, seeds
-from memconv import distance
 from memconv.contraction import pallas, plan, xla
-from memconv.matching import pieces, reductions, winners
+from memconv.matching import distances, pieces, winners
 
 
 @pytest.fixture
@@ -21,10 +20,9 @@ def tiny_limits(monkeypatch):
         xla: {"_CPU_BLOCK": 64, "_ACCELERATOR_BLOCK": 64, "_WIDE": 1},
         plan: {"_TERMS": 4, "_SHARES": 2, "_PASS": 32, "_TILE": 16},
         pallas: {"_SMALLEST_COPY": 24, "_LARGEST_COPY": 24},
+        winners: {"_PIECE": 16},
         pieces: {"_ROUND": 2},
-        distance: {"PIECE": 100},
-        reductions: {"PIECE": 100},
-        winners: {"PIECE": 16},
+        distances: {"_CPU_PIECE": 40, "_ACCELERATOR_PIECE": 40},
     }.items():
         for name, value in limits.items():
             monkeypatch.setattr(module, name, value)

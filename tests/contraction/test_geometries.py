@@ -3,11 +3,11 @@
 from functools import partial
 
 import numpy as np
+import oracle
 import pytest
+from checks import assert_matches, normal, random_geometry, seeds
 
 import memconv
-import oracle
-from checks import assert_matches, normal, random_geometry, seeds
 
 
 @pytest.mark.parametrize("seed", seeds(8))

@@ -4,12 +4,12 @@ from functools import partial
 
 import jax
 import numpy as np
+from checks import assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import memconv
-from checks import assert_close
 
 # Small whole numbers make ties, zeros and constant windows common, and keep sums exact.
 whole = st.integers(-4, 4).map(float)

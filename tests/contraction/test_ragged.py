@@ -5,11 +5,11 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
+from checks import assert_close, assert_matches, normal, random_geometry, seeds
 
 import memconv
-import oracle
-from checks import assert_close, assert_matches, normal, random_geometry, seeds
 
 
 @pytest.mark.parametrize("seed", seeds(8))

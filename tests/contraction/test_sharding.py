@@ -5,13 +5,13 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
+from checks import assert_close, normal
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import memconv
-import oracle
-from checks import assert_close, normal
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 WAYS = ["auto", "explicit", "abstract", "arguments", "shard_map"]

@@ -5,11 +5,11 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
+from checks import assert_close, normal
 
 import memconv
-import oracle
-from checks import assert_close, normal
 
 SHAPES = (2, 5, 2), (2, 2, 3), (2, 2, 3)
 LAYERS = {

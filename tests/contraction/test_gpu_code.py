@@ -1,0 +1,123 @@
+"""Which back end runs, and the code that it compiles to. These compile for a GPU, and need none."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import normal, random_geometry, seeds, shaped, training_step, value_and_gradients
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from sass import compiled_kernels
+
+import memconv
+from memconv.memory.targets import compile_for
+from pallas_kernels.cards import Card, why_unsupported
+
+KERNELS = ["sum_onto_inputs", "sum_onto_kernels", "sum_onto_outputs"]
+SMALL = shaped((4, 8, 8, 8), (3, 3, 8, 8), (3, 3, 8, 8))
+needs_mosaic = pytest.mark.skipif(bool(why_unsupported(Card(), jnp.float32)), reason="this jax is too old")
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about a machine without a GPU")
+
+
+def kernels_lowered(platform="cuda", card=None, args=SMALL, **options):
+    device = card and AbstractDevice(device_kind=card, num_cores=40, platform="gpu")
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+        traced = jax.jit(training_step(partial(memconv.similarity_conv, **options), 3)).trace(*args)
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+    return text.count("custom_call @mosaic_gpu")
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("platform", "card", "count"),
+    [
+        ("cuda", None, 3),
+        ("cuda", "NVIDIA A100-SXM4-40GB", 3),
+        ("cuda", "Tesla T4", 0),
+        ("cuda", "NVIDIA GeForce RTX 5090", 0),
+        ("cpu", None, 0),
+        ("tpu", None, 0),
+        ("rocm", None, 0),
+    ],
+)
+def test_auto_chooses_by_platform_and_card(platform, card, count):
+    assert kernels_lowered(platform, card) == count
+
+
+def test_xla_and_float64_use_no_kernel():
+    assert kernels_lowered(implementation="xla") == 0
+    with jax.enable_x64():
+        assert kernels_lowered(args=shaped(*(a.shape for a in SMALL), dtype=jnp.float64)) == 0
+
+
+def test_an_old_jax_uses_no_kernel(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    assert kernels_lowered(strides=3) == 0
+    with pytest.raises(ValueError, match=r"need jax 0\.11\.2"):
+        kernels_lowered(implementation="pallas")
+
+
+@needs_mosaic
+def test_pallas_by_name_says_why_it_cannot_run():
+    with pytest.raises(ValueError, match="Tesla T4"):
+        kernels_lowered(card="Tesla T4", implementation="pallas")
+    with pytest.raises(ValueError, match="compiled for a CPU"):
+        kernels_lowered("cpu", implementation="pallas")
+    with jax.enable_x64(), pytest.raises(ValueError, match="float64"):
+        memconv.adder_conv(np.ones((2, 1)), np.ones((1, 1, 1)), implementation="pallas")
+
+
+def test_the_kernels_run_and_repeat_their_bits(kernels, monkeypatch):
+    """Without a GPU, this also tests the one private import, through which interpret mode is seen."""
+    from pallas_kernels import skeleton
+
+    launched, launch = [], skeleton.launch
+    monkeypatch.setattr(skeleton, "launch", lambda name, *rest: launched.append(name) or launch(name, *rest))
+    monkeypatch.setattr("memconv.contraction.xla.run", None)
+    g, *args = normal(np.random.default_rng(0), (3, 7, 5), (3, 7, 2), (2, 2, 5), (2, 2, 5))
+    first, second = (
+        value_and_gradients(partial(memconv.similarity_conv, implementation="pallas"), g, *args) for _ in "12"
+    )
+    assert sorted(set(launched)) == KERNELS
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+@needs_mosaic
+@on_a_cpu
+def test_inner_loops_are_near_the_fewest_instructions():
+    args = shaped((120, 32, 32, 64), (3, 3, 64, 64), (3, 3, 64, 64))
+    _, found = compiled_kernels(training_step(memconv.similarity_conv, 3), *args)
+    assert sorted(kernel.name for kernel in found) == KERNELS
+    for kernel in found:
+        most = {"sum_onto_outputs": 2.25, "sum_onto_inputs": 3.35, "sum_onto_kernels": 4.35}[kernel.name]
+        assert kernel.loop.total() / kernel.loop["FFMA"] <= most, kernel  # Each term has one fused multiply-add.
+        assert kernel.spilled_bytes == 0
+
+
+@needs_mosaic
+@on_a_cpu
+@pytest.mark.parametrize("seed", seeds(6))
+def test_any_shape_compiles_without_spills(seed):
+    rng, x_shape, shape, options = random_geometry(seed + 600)
+    scale, batch = int(rng.integers(1, 30)), int(rng.integers(1, 200))
+    shape = (*shape[:-2], shape[-2] * scale, shape[-1] * scale)
+    x_shape = (batch, *x_shape[-len(shape) + 1 : -1], x_shape[-1] * scale)
+    args = shaped(x_shape, shape, shape, dtype=(jnp.float32, jnp.bfloat16, jnp.float16)[seed % 3])
+    fn = training_step(partial(memconv.similarity_conv, implementation="pallas", **options), 3)
+    _, found = compiled_kernels(fn, *args, target=("h100", "a100")[seed % 2])
+    assert [(kernel.name, kernel.spilled_bytes) for kernel in sorted(found, key=lambda k: k.name)] == [
+        (name, 0) for name in KERNELS
+    ]
+
+
+@needs_mosaic
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_two_h100s_each_run_the_kernels_on_their_share(kind):
+    mesh = AbstractMesh((2,), ("data",), (kind,))
+    args = [a.update(sharding=NamedSharding(mesh, P("data") if a is SMALL[0] else P())) for a in SMALL]
+    text = compile_for("h100", training_step(memconv.similarity_conv, 3), *args).as_text()
+    assert len(re.findall(r'custom_call_target="mosaic_gpu', text)) == 3
+    assert "all-gather" not in text
