@@ -62,8 +62,8 @@ class ConvBase(ConvLayer, nnx.Module):
             positive_integer("in_features", self.in_features), positive_integer("out_features", self.out_features)
         )
         self.kernel_size = self.kernel_shape[:-2]
-        for name in ("strides", "padding", "input_dilation", "kernel_dilation"):
-            setattr(self, name, _hashable(getattr(self, name)))
+        for name in ("kernel_size", "strides", "padding", "input_dilation", "kernel_dilation"):
+            setattr(self, name, nnx.static(_hashable(getattr(self, name))))
 
         specs = self._parameter_specs(self.kernel_shape)
         self._parameter_names = tuple(specs)
