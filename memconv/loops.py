@@ -58,7 +58,8 @@ def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
 
     zeros = [widened(jnp.zeros_like(leaf)) for leaf in jax.tree.leaves(like)]
     totals, _ = lax.scan(lambda totals, x: (jax.tree.map(jnp.add, totals, wide_term(x)), None), zeros, xs)
-    return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), jax.tree.structure(like).unflatten(totals), like)
+    total = jax.tree.unflatten(jax.tree.structure(like), totals)
+    return jax.tree.map(lambda value, leaf: value.astype(leaf.dtype), total, like)
 
 
 def _floating(value: Any) -> jax.Array:

@@ -1,5 +1,6 @@
 """Dense layers and convolutions with tied weights, which keep only the free values for the backward pass."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -45,7 +46,7 @@ def symmetric_dense(
     """
     x = as_array("x", x)
     shape = dense_shape(x.shape, features)
-    return _recomputed(functools.partial(_tied_product, _matmul(precision), shape, 1), x, free, symmetry, shape)
+    return _recomputed(functools.partial(_tied_product, _Matmul(precision), shape, 1), x, free, symmetry, shape)
 
 
 @jax.named_scope("symmetric_conv")
@@ -119,14 +120,20 @@ def conv_shape(
     return (*window_shape("kernel_size", kernel_size), channels // groups, int(features))
 
 
-@functools.cache
-def _matmul(precision: lax.PrecisionLike) -> Product:
-    """One function for each precision, so that `jit` knows it again."""
-    return functools.partial(jnp.matmul, precision=precision)
+@dataclasses.dataclass(frozen=True)
+class _Matmul:
+    """Compares by value, unlike a partial, so that `jit` knows it again."""
+
+    precision: lax.PrecisionLike
+
+    def __call__(self, x: jax.Array, weight: jax.Array) -> jax.Array:
+        return jnp.matmul(x, weight, precision=self.precision)
 
 
 def _convolve(window: Window, precision: lax.PrecisionLike, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    if window.mode != "constant":
+    # On a CPU, jaxlib 0.11.2 miscomputes a convolution that crops, as the gradient of one with wider padding does.
+    crops = any(not 0 <= width < span for pads, span in zip(window.pads, window.spans, strict=True) for width in pads)
+    if crops or window.mode != "constant":
         x, window = window.pad(x), window.after_padding()
     batch, spatial = x.shape[: -window.rank - 1], "XYZ"[: window.rank]
     y = lax.conv_general_dilated(
@@ -177,7 +184,7 @@ def _recomputed(
 
     def run(*arrays: Any) -> jax.Array:
         x, free, tables = lax.optimization_barrier(arrays)
-        symmetry = structure.unflatten([tables.get(place, leaf) for place, leaf in enumerate(leaves)])
+        symmetry = jax.tree.unflatten(structure, [tables.get(place, leaf) for place, leaf in enumerate(leaves)])
         return layer(x.astype(dtype), free.astype(dtype), symmetry)
 
     return checkpoint_name(sealed_call(run, x, free, tables), LAYER_OUTPUT)

@@ -55,7 +55,7 @@ class TiedLayer:
     """What the dense layers and the convolutions share."""
 
     symmetry: Symmetry
-    precision: lax.PrecisionLike
+    precision: Any  # The two Flax APIs give it different types.
 
     def _stored_symmetry(self) -> Symmetry:
         """`symmetry`, with any table that it has read from the layer's state."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from memconv.linen.fixed import held
 from memconv.symmetric import dense_shape
 from memconv.symmetric_layer import DENSE_DEFAULT, TiedConv, TiedDense, normalize_by_group, parameter_specs
 from memconv.symmetry import Symmetry
+from memconv.symmetry.base import as_array
 
 
 class SymmetricDense(TiedDense, linen.Dense):
@@ -35,7 +37,8 @@ class SymmetricDense(TiedDense, linen.Dense):
         shape = dense_shape(jnp.shape(inputs), self.features)
         specs = parameter_specs(self.symmetry, shape, self.kernel_init, self.bias_init, self.use_bias)
         values = [self.param(name, init, shape, self.param_dtype) for name, (init, shape) in specs.items()]
-        return self._forward(self.features, *self.promote_dtype(inputs, *values, dtype=self.dtype))
+        arrays: list[Any] = self.promote_dtype(as_array("inputs", inputs), *values, dtype=self.dtype)
+        return self._forward(self.features, *arrays)
 
     def _stored_symmetry(self) -> Symmetry:
         return held(self, "symmetry", self.symmetry)

@@ -200,4 +200,5 @@ def _check_function(symmetry: Indexed, shape: Shape) -> None:
 
     if not any(isinstance(value, jax.core.Tracer) for value in jax.make_jaxpr(extremes)().consts):
         with jax.core.eval_context():
-            _check_range(*jax.jit(extremes)(), symmetry.size)
+            low, high = jax.jit(extremes)()
+        _check_range(low, high, symmetry.size)

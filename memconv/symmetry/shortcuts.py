@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from memconv.batches import over_batch
 from memconv.symmetry.base import Shape, widened
 from memconv.symmetry.indexed import LookedUp
 from memconv.symmetry.structured import Circulant, Mirror, Toeplitz, Transpose, unfold
@@ -99,5 +100,9 @@ def fft_product(x: jax.Array, free: jax.Array, symmetry: Circulant | Toeplitz, s
     length, (rows, columns) = _fft_length(symmetry, shape), shape
     backwards = jnp.flip(symmetry.diagonals(free))
     kernel, start = (backwards[rows - 1 :], 0) if length == columns else (backwards, rows - 1)
-    spectrum = jnp.fft.rfft(x, length) * lax.broadcast_to_rank(jnp.fft.rfft(kernel, length), x.ndim)
-    return jnp.fft.irfft(spectrum, length)[..., start : start + columns]
+
+    def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        spectrum = jnp.fft.rfft(x, length) * jnp.fft.rfft(kernel, length)[None]
+        return jnp.fft.irfft(spectrum, length)[:, start : start + columns]
+
+    return over_batch(convolve, x.ndim - 1, [x], [kernel])  # Before jax 0.12, XLA gathers a sharded batch for an FFT.
