@@ -77,7 +77,7 @@ def measure(program: Program, work: Work, expected: Samples | None, *, exact: bo
     if expected is None:
         faults = [f"{name} is not finite" for name, array in found.items() if not np.isfinite(array).all()]
     else:
-        errors = {name: _relative_error(found.get(name), array) for name, array in expected.items()}
+        errors = {name: _relative_error(found.get(name), expected[name]) for name in (VALUE, *expected)}
         wrong = [name for name in errors if exact and not errors[name] <= tolerance(work, name, program.platform)]
         faults = [f"{name if name == VALUE else f'gradient of {name}'} is off by {errors[name]:.2g}" for name in wrong]
         error = min(max(errors.values()), float(np.finfo(np.float32).max))  # JSON has no infinity.

@@ -22,7 +22,7 @@ def write_plot(results: Results, path: pathlib.Path) -> None:
         is_rival = peer.role in ("exact", "kernel")
         style = {"color": f"C{index}", "markerfacecolor": None if is_rival else "none", "markersize": 5}
         if leads:
-            label = peer.title if is_rival else f"{peer.title} (no exact peer)"
+            label = peer.title if is_rival else f"{peer.title} (not a rival)"
             axes.plot(list(leads.values()), list(leads), _MARKERS[index], label=label, **style)  # type: ignore[arg-type]
     axes.set(xscale="log", ylim=(len(cases), -1), xlabel="time over memconv's, forward with backward (right is slower)")
     axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}×", minor_formatter=NullFormatter())
