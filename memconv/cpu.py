@@ -8,7 +8,7 @@ from jax import lax
 
 
 def is_likely_target() -> bool:
-    """Whether the program being traced is probably for a CPU. Only lowering can tell, so only speed may rest on this."""
+    """Whether the program being traced is probably for a CPU. Only lowering knows, so no value may rest on this."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return (jax.default_backend() if device is None else device.device_kind) == "cpu"
 

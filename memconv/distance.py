@@ -101,7 +101,8 @@ def best_match(
         window has the position −1.
     """
     arguments.one_of("reduce", reduce, ("min", None))
-    distance, position = _match(**(locals() | {"reduce": "min"}))
+    reduce = "min"
+    distance, position = _match(**locals())
     return distance, position
 
 

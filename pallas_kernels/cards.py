@@ -1,10 +1,12 @@
 """Which GPU a program is being traced for, and whether the kernels run on it."""
 
+import contextlib
 import dataclasses
 import re
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractDevice, AbstractMesh
 
 _OLDEST_JAX = (0, 11, 2)
 # On 7.5 Mosaic aborts the process, and on 12.0 it fails to compile.
@@ -38,6 +40,23 @@ def current_card() -> Card:
     return Card()
 
 
+class _DeviceWithCapability(AbstractDevice):
+    compute_capability: str | None
+
+
+def announced(card: Card) -> contextlib.AbstractContextManager[None]:
+    """A context in which Mosaic knows the capability of an abstract `card`. Else it emits Hopper's instructions, and
+    compiling those for an older card aborts the process."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if card.capability == Card.capability:
+        return contextlib.nullcontext()
+    device = _DeviceWithCapability(device_kind=card.name, num_cores=card.multiprocessors, platform="gpu")
+    object.__setattr__(device, "compute_capability", card.capability)
+    return jax.sharding.use_abstract_mesh(
+        AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)
+    )
+
+
 def why_unsupported(card: Card, dtype: jnp.dtype) -> str | None:
     """Why the kernels cannot run on `card` in `dtype`, or None if they can."""
     if jax.__version_info__ < _OLDEST_JAX:
@@ -45,7 +64,8 @@ def why_unsupported(card: Card, dtype: jnp.dtype) -> str | None:
             f"the kernels need jax {'.'.join(map(str, _OLDEST_JAX))} and Python 3.12, and this is jax {jax.__version__}"
         )
     if card.capability not in _CAPABILITIES:
-        return f"the kernels need a compute capability in {_CAPABILITIES}, and {card.name}'s is {card.capability or 'unknown'}"
+        known = card.capability or "unknown"
+        return f"the kernels need a compute capability in {_CAPABILITIES}, and {card.name}'s is {known}"
     if dtype == jnp.float64:
         return "the kernels sum in float32, and an argument is float64"
     return None

@@ -81,7 +81,7 @@ def _by_tap(kernel: jax.Array, geometry: Geometry) -> jax.Array:
 
 
 def _split_phases(x: jax.Array, geometry: Geometry, extent: Shape, low: Shape, phases: int) -> jax.Array:
-    """`(N, *spatial, C)`, moved up by `low`, to its first `phases` phases: `(phases, N, *extent, groups, C // groups)`."""
+    """`(N, *spatial, C)`, moved up by `low`, to its first phases: `(phases, N, *extent, groups, C // groups)`."""
     pairs = list(zip(extent, geometry.strides, strict=True))
     x = fitted(x, (x.shape[0], *(n * s for n, s in pairs), x.shape[-1]), (0, *low, 0))
     x = x.reshape(x.shape[0], *(n for pair in pairs for n in pair), x.shape[-1])

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import tiles
+from pallas_kernels.geometry import pitches
 from pallas_kernels.tiles import Tile
 
 Ref = Any
@@ -98,11 +99,9 @@ def launch(
 
     def kernel(*refs: Ref) -> None:
         # CUDA limits all grid axes but one to 65,535 blocks, so there is only that one.
-        block, index = lax.axis_index("block"), []
-        for count in reversed(grid):
-            index.insert(0, lax.rem(block, count))
-            block = lax.div(block, count)
-        body(index, *structure.unflatten(refs))
+        block = lax.axis_index("block")
+        index = [lax.rem(lax.div(block, pitch), count) for count, pitch in zip(grid, pitches(grid), strict=True)]
+        body(index, *jax.tree.unflatten(structure, refs))
 
     call = plgpu.kernel(
         kernel,

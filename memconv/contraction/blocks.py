@@ -69,7 +69,8 @@ def in_blocks(run: Run, job: Sum, operands: Operands, positions: int) -> Sequenc
 
         return list(map(stored, totals, part.in_steps(run, Operands(inputs, operands.kernels, outputs))))
 
-    totals = [jnp.zeros(job.shape(operands), dtype) for dtype in part.dtypes]
+    zero, operands = lax.optimization_barrier((jnp.zeros(()), operands))
+    totals = [jnp.full(job.shape(operands), zero, dtype) for dtype in part.dtypes]
     totals = lax.fori_loop(0, -(-batch // examples) * row_blocks, step, totals)
     return [total.astype(dtype) for total, dtype in zip(totals, job.dtypes, strict=True)]
 

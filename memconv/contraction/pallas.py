@@ -9,7 +9,7 @@ import jax
 
 from memconv.contraction.blocks import in_blocks
 from memconv.contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum
-from pallas_kernels.cards import Card
+from pallas_kernels.cards import Card, announced
 from pallas_kernels.geometry import Geometry
 
 # The kernels copy the operand that their taps slide over. In elements, a block's copy may be twice the input,
@@ -45,7 +45,7 @@ def _run_in_blocks(job: Sum, operands: Operands, card: Card, interpret: Any) -> 
     def run_block(block: Sum, operands: Operands) -> Sequence[jax.Array]:
         w = block.window
         geometry = Geometry(w.shape, w.input_shape, w.output_shape, w.strides, w.dilation, w.low_pads, w.groups)
-        with jax.enable_x64(False):
+        with jax.enable_x64(False), announced(card):
             return launch(block.term, *operands, geometry, block.dtypes, card, interpret)
 
     x, features = operands.inputs[0], operands.kernels[0].shape[-1]

@@ -20,7 +20,7 @@ def _with_surrogate(metric: Metric, x: jax.Array, t: jax.Array) -> jax.Array:
 @_with_surrogate.defjvp
 def _surrogate_jvp(
     metric: Metric, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
-) -> tuple[jax.Array, ...]:
+) -> tuple[jax.Array, jax.Array]:
     (x, t), (dx, dt) = primals, tangents
     slope = metric.input_slope(x - t, dx) - metric.template_slope(x - t, dt)
     return _with_surrogate(metric, x, t), metric.factor * slope

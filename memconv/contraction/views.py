@@ -59,6 +59,6 @@ class View:
     def gather(self, starts: jax.Array, run: int, *, fill: bool) -> jax.Array:
         """`run` entries from each of `starts`, in that order. With `fill`, those past the end are zeros."""
         starts = lax.squeeze(starts, [i for i, n in enumerate(starts.shape) if n == 1])
-        dimensions = lax.GatherDimensionNumbers(*(((starts.ndim,), ()) if run > 1 else ((), (0,))), (0,))
+        dimensions = lax.GatherDimensionNumbers((starts.ndim,) if run > 1 else (), () if run > 1 else (0,), (0,))
         mode = "fill" if fill else "clip"
         return lax.gather(self.array.ravel(), starts[..., None], dimensions, (run,), mode=mode, fill_value=0)

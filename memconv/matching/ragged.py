@@ -43,7 +43,7 @@ def padded_alone(x: jax.Array, lengths: jax.Array, window: Window, padding: Padd
     if window.mode == "constant" and not moves_with_length:
         return window.pad(x), counts[:, 0]
 
-    low = window.pads[0][0]
+    low: Any = window.pads[0][0]
     if moves_with_length:
         missing = jnp.maximum((counts - 1) * window.strides[0] + window.spans[0] - lengths, 0)
         low = (missing + (padding_name(padding) == "SAME_LOWER")) // 2
