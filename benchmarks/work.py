@@ -101,8 +101,10 @@ class Conv:
 
     def ordinary(self) -> "Conv":
         """The ordinary convolution with the same number of terms."""
-        split = {"groups": self.channels, "features": self.channels * self.features} if self.per_channel else {}
-        return dataclasses.replace(self, op="ordinary", per_channel=False, reduce=None, **split)
+        layer = dataclasses.replace(self, op="ordinary", per_channel=False, reduce=None)
+        if self.per_channel:
+            return dataclasses.replace(layer, groups=self.channels, features=self.channels * self.features)
+        return layer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -117,10 +117,10 @@ def checkpointed(work: Work) -> JaxProgram:
     """Each layer under `jax.checkpoint`; the loop as a scan of checkpointed terms."""
 
     def loop(a: Inputs) -> jax.Array:
-        term = jax.checkpoint(functools.partial(formulas.loop_term, jnp, work), prevent_cse=False)
         return lax.scan(lambda y, w: (y + term(w, a["fixed"], a["x"]), None), jnp.zeros_like(a["x"]), a["w"])[0]
 
     if isinstance(work, Loop):
+        term = jax.checkpoint(functools.partial(formulas.loop_term, jnp, work), prevent_cse=False)
         return JaxProgram(work, loop)
     function = formulas.function_of(JAX, work, lambda layer: jax.checkpoint(_plain(layer)))
     return JaxProgram(work, function if work.terms else jax.checkpoint(function))

@@ -49,11 +49,11 @@ def _loss(step: Step) -> Function:
     """The loss of `memconv.models.ResNet18`, with the parameters that the peers get."""
     spec = ModelSpec.model_validate({name: getattr(step, name) for name in ("conv", "metric", "width", "blocks")})
     model = nnx.eval_shape(lambda: spec.build(3, CLASSES, rngs=nnx.Rngs(0)))
-    graph, parameters, statistics = nnx.split(model, nnx.Param, ...)
+    graph, parameters, *statistics = nnx.split(model, nnx.Param, ...)
 
     def loss(inputs: Inputs) -> jax.Array:
         given = nnx.map_state(lambda path, old: old.replace(inputs["/".join(map(str, path))]), parameters)
-        network = nnx.merge(graph, given, jax.tree.map(jnp.zeros_like, statistics), copy=True)
+        network = nnx.merge(graph, given, *jax.tree.map(jnp.zeros_like, statistics), copy=True)
         return cross_entropy(jnp, network(inputs["images"]), inputs["labels"])
 
     return loss

@@ -79,9 +79,8 @@ def conv(layer: Conv) -> Function:
 
     def apply(a: Inputs) -> jax.Array:
         x = jnp.moveaxis(JAX.pad(a["x"], layer.geometry.pads), -1, 0).astype(jnp.float32)
-        filters = [
-            f.reshape(-1, layer.features).astype(jnp.float32) for f in (a.get("templates", a["kernel"]), a["kernel"])
-        ]
+        names = ("kernel" if layer.op == "adder" else "templates", "kernel")
+        filters = [a[name].reshape(-1, layer.features).astype(jnp.float32) for name in names]
         y = contract(x, *filters).reshape(layer.output_shape)
         return (-y if layer.op == "adder" else y).astype(layer.dtype)
 
