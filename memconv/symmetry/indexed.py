@@ -85,7 +85,7 @@ class Hashed(LookedUp):
 
     def columns(self, free: jax.Array, shape: Shape, start: jax.Array | int, width: int) -> jax.Array:
         flat = jnp.uint32(0)
-        for coordinate, length in zip(_coordinates((*shape[:-1], width), free), shape, strict=True):
+        for coordinate, length in zip(_coordinates((*shape[:-1], width), (free, start)), shape, strict=True):
             flat = flat * np.uint32(length) + coordinate.astype(jnp.uint32)
         word = _scramble((flat + jnp.uint32(start)) * np.uint32(0x9E3779B1) + _scramble(jnp.uint32(self.seed)))
         buckets = _unfused_on_cpu(lax.rem(word, np.uint32(self.size)).astype(jnp.int32))
@@ -183,7 +183,7 @@ class Indexed(LookedUp):
         return self._function is not None
 
     def columns(self, free: jax.Array, shape: Shape, start: jax.Array | int, width: int) -> jax.Array:
-        table = _positions(self.index, _coordinates(shape, free)) if self._function else self.index
+        table = _positions(self.index, _coordinates(shape, (free, start))) if self._function else self.index
         positions = _unfused_on_cpu(lax.dynamic_slice_in_dim(table, start, width, len(shape) - 1))
         if positions.dtype.itemsize < 4:  # Too narrow to be compared with `size`.
             positions = positions.astype(jnp.int32)

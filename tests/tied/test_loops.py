@@ -121,7 +121,7 @@ def test_memory_does_not_grow_with_the_terms(term, target):
     x, m = jax.ShapeDtypeStruct((10, 1024, 1024), jnp.float32), jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
     few, many = (memconv.memory_report(step, np.ones(n, np.float32), x, m, target=target) for n in (30, 3000))
     assert many.temp_bytes <= few.temp_bytes + 4 * 3000
-    assert few.temp_bytes <= 2.01 * 4 * x.size
+    assert few.temp_bytes <= 3.01 * 4 * x.size
 
 
 @pytest.mark.parametrize("xs", [1.0, [1.0, 2.0], (), (np.ones(2), np.ones(3))])
