@@ -59,6 +59,9 @@ class OptimizerConfig(_Section):
     warmup: float = Field(0.1, ge=0, lt=1, description="The share of all steps over which the rate rises linearly.")
     momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum, or AdamW's first decay rate.")
     weight_decay: float = Field(0.0, ge=0, description="Applies to weights, and never to templates, norms or biases.")
+    template_factor: float = Field(
+        1.0, ge=0, description="Multiplies the rate of templates, whose values are far larger than weights'."
+    )
 
 
 class TrainConfig(_Section):

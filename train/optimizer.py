@@ -1,6 +1,6 @@
 """The optimiser and its schedule."""
 
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import optax
@@ -16,22 +16,35 @@ def make_schedule(options: OptimizerConfig, steps: int) -> optax.Schedule:
     return optax.join_schedules([rise, fall], [warmup])
 
 
+def _role(config: Config, path: tuple[Any, ...]) -> Literal["template", "weight", "other"]:
+    """A template is compared with activations, and a weight multiplies them."""
+    names, conv = [entry.key for entry in path], config.model.conv
+    compares = conv == "distance" or (conv == "adder" and "stem" not in names)
+    if names[-1] == "templates" or (compares and names[-2:] == ["conv", "kernel"]):
+        return "template"
+    return "weight" if names[-1] in ("kernel", "free") else "other"
+
+
 def decay_mask(config: Config, params: Any) -> Any:
-    """Whether weight decay applies to each parameter."""
-
-    def decays(path: tuple[Any, ...], _: Any) -> bool:
-        layer, name = (entry.key for entry in path[-2:])
-        # A distance layer's kernel is its templates: pulling them to 0 would move them away from the data.
-        return name in ("kernel", "free") and not (layer == "conv" and config.model.conv == "distance")
-
-    return jax.tree.map_with_path(decays, params)
+    """Whether weight decay applies to each parameter. Pulling templates to 0 would move them away from the data."""
+    return jax.tree.map_with_path(lambda path, _: _role(config, path) == "weight", params)
 
 
 def make_optimizer(config: Config, params: Any, steps: int) -> optax.GradientTransformation:
     options = config.optimizer
     schedule, mask = make_schedule(options, steps), decay_mask(config, params)
     if options.name == "adamw":
-        return optax.adamw(schedule, b1=options.momentum, weight_decay=options.weight_decay, mask=mask)
-    return optax.chain(
-        optax.add_decayed_weights(options.weight_decay, mask), optax.sgd(schedule, options.momentum, nesterov=True)
-    )
+        optimizer = optax.adamw(schedule, b1=options.momentum, weight_decay=options.weight_decay, mask=mask)
+    else:
+        decay = optax.add_decayed_weights(options.weight_decay, mask)
+        optimizer = optax.chain(decay, optax.sgd(schedule, options.momentum, nesterov=True))
+
+    def scaled(path: tuple[Any, ...], change: jax.Array) -> jax.Array:
+        return change * options.template_factor if _role(config, path) == "template" else change
+
+    # Not one more link of a chain: that would rename the state's arrays, which checkpoints store by name.
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        changes, state = optimizer.update(grads, state, params)
+        return jax.tree.map_with_path(scaled, changes), state
+
+    return optax.GradientTransformation(optimizer.init, update)

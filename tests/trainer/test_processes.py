@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 from trainer.helpers import losses, metrics
 
+from memconv.models.run_format import checkpoints
+
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 PATIENCE = 600
@@ -39,12 +41,16 @@ def start(tmp_path):
         yield started
 
 
-def kill_when(process, happened):
+def wait_until(process, happened):
     deadline = time.monotonic() + PATIENCE
     while not happened():
         assert process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline
-        time.sleep(0.001)
+        time.sleep(0.002)
+
+
+def kill_when(process, happened):
+    wait_until(process, happened)
     process.kill()
     assert process.wait() == -signal.SIGKILL
 
@@ -56,16 +62,32 @@ def finish(process, status=0):
     return messages
 
 
-def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(start, tiny, unbroken, tmp_path):
-    def exists(pattern):
-        return (tmp_path / pattern).exists()
+def newest(folder):
+    return max((int(path.name) for path in checkpoints(folder)), default=0)
 
-    command = (tiny, "--out", "run")
-    kill_when(start(*command), lambda: exists("run/checkpoints/partial"))  # In the very first save.
-    kill_when(start(*command), lambda: exists("run/checkpoints/8") and exists("run/checkpoints/partial/progress.json"))
-    kill_when(start(*command), lambda: exists("run/checkpoints/15"))  # Between a checkpoint and its line.
+
+def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(start, tiny, unbroken, tmp_path):
+    run = tmp_path / "run"
+    command, saving = (tiny, "--out", run), (run / "checkpoints" / "partial").exists
+    kill_when(start(*command), saving)  # In the very first save.
+    kill_when(start(*command), lambda: newest(run) >= 8 and saving())
+    kill_when(start(*command), lambda: newest(run) >= 15)  # Between a checkpoint and its line.
     assert "Resuming" in finish(start(*command))
-    assert (tmp_path / "run" / "metrics.jsonl").read_bytes() == (unbroken / "metrics.jsonl").read_bytes()
+    assert (run / "metrics.jsonl").read_bytes() == (unbroken / "metrics.jsonl").read_bytes()
+
+
+@pytest.mark.slow
+def test_signals_at_random_moments(start, tiny, tmp_path):
+    run, rng, command = tmp_path / "run", np.random.default_rng(0), (tiny, "train.epochs=40", "--out")
+    finish(start(*command, "unbroken"))
+    for number in [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT] * 3:
+        process, before = start(*command, run), newest(run)
+        wait_until(process, lambda before=before: newest(run) > before)
+        time.sleep(rng.uniform(0, 0.15))
+        process.send_signal(number)
+        finish(process, 130 if number == signal.SIGINT else -number)
+    finish(start(*command, run))
+    assert (run / "metrics.jsonl").read_bytes() == (tmp_path / "unbroken" / "metrics.jsonl").read_bytes()
 
 
 def start_pair(start, *commands):
@@ -81,7 +103,7 @@ def test_two_processes_resume_a_run_and_give_one_device_s_losses(start, tiny, un
     # Only process 0 has the folder, as on machines that share no disk.
     commands = (tiny, "--out", "first"), (tiny, "--out", "second")
     first, second = start_pair(start, *commands)
-    kill_when(first, (tmp_path / "first" / "checkpoints" / "5").exists)
+    kill_when(first, lambda: newest(tmp_path / "first") >= 5)
     second.kill()
     assert len(metrics(tmp_path / "first")) < 4
     for process in start_pair(start, *commands):

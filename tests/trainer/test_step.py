@@ -34,21 +34,24 @@ def test_warm_up_then_cosine():
 
 @pytest.mark.parametrize(
     ("conv", "decayed"),
-    [("similarity", {"conv.kernel"}), ("distance", set()), ("adder", {"conv.kernel"}), ("p4", {"conv.free"})],
+    [
+        ("similarity", {"layer.conv.kernel", "first.conv.kernel", "second.conv.kernel"}),
+        ("distance", set()),
+        ("adder", {"layer.conv.kernel"}),  # Its ordinary stem.
+        ("p4", {"layer.conv.free", "first.conv.free", "second.conv.free"}),
+    ],
 )
 def test_weight_decay_leaves_templates_norms_and_biases_alone(conv, decayed):
     config = small(f"model.conv={conv}")
     mask = named_arrays(decay_mask(config, abstract_training(config).abstract_state.params))
-    assert {".".join(name.split(".")[-2:]) for name, decays in mask.items() if decays} == decayed | {
-        "classifier.kernel"
-    }
+    assert {".".join(name.split(".")[-3:]) for name in mask if mask[name]} == decayed | {"classifier.kernel"}
 
 
 @pytest.mark.parametrize(
-    ("name", "kernel", "templates"), [("sgd", -0.1 * 1.9 * (3 + 0.5 * 2), -0.1 * 1.9 * 3), ("adamw", -0.2, -0.1)]
+    ("name", "kernel", "templates"), [("sgd", -0.1 * 1.9 * (3 + 0.5 * 2), -0.4 * 1.9 * 3), ("adamw", -0.2, -0.4)]
 )
 def test_the_first_update(name, kernel, templates):
-    options = {"name": name, "learning_rate": 0.1, "warmup": 0, "weight_decay": 0.5}
+    options = {"name": name, "learning_rate": 0.1, "warmup": 0, "weight_decay": 0.5, "template_factor": 4}
     params = {"conv": {"kernel": jnp.float32(2), "templates": jnp.float32(2)}}
     optimizer = make_optimizer(small().replace(optimizer=options), params, steps=10)
     updates, _ = jax.jit(optimizer.update)(jax.tree.map(lambda p: p + 1, params), optimizer.init(params), params)
