@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import memconv
+from memconv.memory.offload import offload_block
 
 LayerFactory = Callable[..., Any]
 Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -102,7 +103,11 @@ class Body(nnx.Module):
         self.stages = nnx.List(stages)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        checkpoint = None if self.policy is None else functools.partial(jax.checkpoint, policy=self.policy)
+        checkpoint: Transform | None = None
+        if self.policy is memconv.policies.offload_layer_outputs:
+            checkpoint = offload_block
+        elif self.policy:
+            checkpoint = functools.partial(jax.checkpoint, policy=self.policy)
         with jax.named_scope("stem"):
             x = _call_through(checkpoint, self.stem, x)
         for stage, blocks in enumerate(self.stages, 1):

@@ -70,6 +70,7 @@ def gradients_and_statistics(**options):
     ("conv", "change", "tolerance"),
     [
         ("similarity", {"policy": "save_nothing"}, 1e-4),
+        ("ordinary", {"policy": "offload_layer_outputs"}, 1e-4),
         ("similarity", {"compress": "int8"}, 0.1),
         ("ordinary", {"policy": "save_layer_outputs", "compress": "float16"}, 0.05),
         ("mirror", {"implementation": "reference"}, 1e-4),
