@@ -4,6 +4,7 @@ import argparse
 import functools
 import itertools
 import json
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +60,10 @@ def run(args: argparse.Namespace) -> None:
     # Measuring comes first: once this process starts JAX, it reserves most of a GPU.
     measured = {config: compare_measure.measure(config, label) for config, label in configs.items() if args.measure}
     _check_target(args.target)
-    planned = {config: _plan(config, label, args.target, args.fit) for config, label in configs.items()}
+    # One network compiles while the next is traced, except on a real GPU, whose memory the compiler uses.
+    with ThreadPool(2 if args.target or jax.default_backend() == "cpu" else 1) as pool:
+        plans = pool.starmap(functools.partial(_plan, target=args.target, fit=args.fit), configs.items(), chunksize=1)
+    planned = dict(zip(configs, plans, strict=True))
     for config, figures in measured.items():
         planned[config]["measured"] = figures
 
@@ -138,7 +142,7 @@ def _show(rows: list[dict[str, Any]], target: str, fit: int | None) -> None:
     caption = "Kept activations are counted before XLA optimises.\nTemporaries and the peak are XLA's plan."
     batches = list({row["config"]: str(row["batch_size"]) for row in rows}.values())
     batch = batches[0] if len(set(batches)) == 1 else ", ".join(batches)
-    _print_table(rows, columns, f"Memory of one training step on {target}, batch {batch}", caption)
+    _print_table(rows, columns, f"Memory of one training step at batch {batch}, compiled for {target}", caption)
     if fit is not None:
         largest = {"largest batch": lambda row: f"{row['largest_batch'] or 'none fits'}"}
         _print_table(rows, largest, f"Planned to fit {format_bytes(fit)} on {target}", "")

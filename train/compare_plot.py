@@ -16,9 +16,9 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 _COLOURS = {"plain formula": "#d55e00", "ordinary": "#999999"}
 _OWN_COLOUR = "#0072b2"
 _PANELS = {
-    "activation_bytes": "Kept activations, before XLA",
     "temp_bytes": "Planned temporaries",
     "peak_bytes": "Planned peak",
+    "activation_bytes": "Kept activations, before XLA",
 }
 # Names come from users, so a $ in one is no formula.
 STYLE: dict[Any, Any] = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
@@ -50,7 +50,7 @@ def save(rows: list[dict[str, Any]], target: str, path: Path) -> None:
         places += [top + index for index, _ in enumerate(group, 1)]
 
     figure = Figure(figsize=(11, 1.3 + 0.3 * places[-1]), layout="constrained")
-    figure.suptitle(f"Memory of one training step on {target}")
+    figure.suptitle(f"Memory of one training step, compiled for {target}")
     panels = figure.subplots(1, len(_PANELS), sharey=True, gridspec_kw={"wspace": 0.08})
     for axes, (key, title) in zip(panels, _PANELS.items(), strict=True):
         _draw(axes, places, [row[key] for row in rows], [_COLOURS.get(row["form"], _OWN_COLOUR) for row in rows])

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib.metadata
 from collections.abc import Callable
 from typing import Any
 
@@ -83,8 +84,8 @@ def target_devices(target: str, count: int = 1) -> tuple[jax.Device, ...]:
         return _devices(_card(target), count)
     except ImportError as error:
         raise ImportError(
-            f"target={target!r} needs memconv's `target` extra, which runs on Linux. "
-            'In a clone of memconv: pip install ".[target]"'
+            f"target={target!r} needs memconv's `target` extra, which runs on Linux: "
+            f'pip install "memconv[target]" "jax-cuda13-plugin=={importlib.metadata.version("jaxlib")}"'
         ) from error
 
 

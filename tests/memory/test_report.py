@@ -141,4 +141,4 @@ def test_a_target_works_when_jax_started_first():
 
 def test_without_the_extra_the_error_gives_the_install_command():
     result = run_python(f"import sys; sys.modules['jax_plugins.xla_cuda13'] = None; {REPORT}")
-    assert 'pip install ".[target]"' in result.stderr.splitlines()[-1]
+    assert 'pip install "memconv[target]"' in result.stderr.splitlines()[-1]
