@@ -21,7 +21,6 @@ from memconv.cpu import paired, threaded, unpaired, written
 _CHAIN = 4
 
 Index = int | jax.Array
-Tile = tuple[jax.Array, str]  # an array and its axes
 
 
 def sum_in_passes(term: Term, count: int, groups: Sequence[Sequence[View]], summed: str, kept: str) -> list[jax.Array]:
@@ -29,14 +28,8 @@ def sum_in_passes(term: Term, count: int, groups: Sequence[Sequence[View]], summ
     plan = Plan.of([view for group in groups for view in group], count, summed, kept)
     readers = [[_reader(view, plan) for view in group] for group in groups]
 
-    def parts(tile: jax.Array, axes: str) -> list[jax.Array]:
-        """What each term of a pass takes from a tile."""
-        if "u" not in axes:
-            return [plan.spread(tile, axes, plan.order)] * plan.sizes["u"]
-        return [plan.spread(a, axes.replace("u", ""), plan.order) for a in jnp.unstack(tile, axis=axes.index("u"))]
-
     def one_pass(c: Index, s: Index) -> list[jax.Array]:
-        operands = [[parts(*read(c, s)) for read in group] for group in readers]
+        operands = [[read(c, s) for read in group] for group in readers]
         terms = [term(*([a[u] for a in group] for group in operands)) for u in range(plan.sizes["u"])]
         return paired([_total(values) for values in zip(*terms, strict=True)])
 
@@ -44,12 +37,12 @@ def sum_in_passes(term: Term, count: int, groups: Sequence[Sequence[View]], summ
         def add(s: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             return list(map(jnp.add, sums, one_pass(c, threaded(s))))
 
+        shared = "q" in plan.order
         if plan.sizes["s"] == 1:
             sums = written(one_pass(c, 0))
-        else:
-            zeros = paired([jnp.zeros(plan.shape(plan.order), groups[0][0].array.dtype)] * count)
-            sums = lax.fori_loop(0, plan.sizes["s"], add, zeros)
-        return written([_total(jnp.unstack(shares)) for shares in sums]) if "q" in plan.order else sums
+            return unpaired(written([_total(jnp.unstack(shares)) for shares in sums]) if shared else sums)
+        zeros = paired([jnp.zeros(plan.shape(plan.order), groups[0][0].array.dtype)] * count)
+        return [a.sum(0) if shared else a for a in unpaired(lax.fori_loop(0, plan.sizes["s"], add, zeros))]
 
     def joined(a: jax.Array) -> jax.Array:
         axes = "".join(plan.parts[axis] for axis in kept)
@@ -58,7 +51,7 @@ def sum_in_passes(term: Term, count: int, groups: Sequence[Sequence[View]], summ
 
     chunks = plan.sizes["c"]
     sums = one_chunk(0) if chunks == 1 else lax.map(lambda c: one_chunk(threaded(c)), jnp.arange(chunks))
-    return list(map(joined, unpaired(sums)))
+    return list(map(joined, sums))
 
 
 def _total(values: Sequence[jax.Array]) -> jax.Array:
@@ -66,16 +59,32 @@ def _total(values: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(lax.add, chains)
 
 
-def _reader(view: View, plan: Plan) -> Callable[[Index, Index], Tile]:
-    """A function from a chunk and a pass to their tile of `view`."""
+def _for_terms(plan: Plan, tile: jax.Array, axes: str) -> list[jax.Array]:
+    """What each term of a pass takes from a tile."""
+    if "u" not in axes:
+        return [plan.spread(tile, axes, plan.order)] * plan.sizes["u"]
+    return [plan.spread(a, axes.replace("u", ""), plan.order) for a in jnp.unstack(tile, axis=axes.index("u"))]
+
+
+def _reader(view: View, plan: Plan) -> Callable[[Index, Index], list[jax.Array]]:
+    """A function from a chunk and a pass to what each of its terms takes from `view`."""
     parts = {axis: plan.parts[axis] for axis in view.axes}
     axes, short = "".join(parts.values()), [axis for axis in parts if plan.length(axis) > plan.sizes[axis]]
     first, *_ = parts
+    if (
+        (window := view.window)
+        and parts["k"] == "u"
+        and not short
+        and not {"c", "m"} & set(axes)
+        and "i" not in parts["p"]
+    ):
+        rest = axes.replace("u", "")
+        return lambda c, s: [plan.spread(a.reshape(plan.shape(rest)), rest, plan.order) for a in view.columns(window)]
     # An operand is read where it lies, unless it is reused from tile to tile and so must be packed to stay in cache.
-    if view.dense and not {"c", "s"} & set(axes) and short in ([], [first]) and (first == "p" or "m" not in axes):
+    if not view.window and not {"c", "s"} & set(axes) and short in ([], [first]) and (first == "p" or "m" not in axes):
         rows = view.array.reshape(plan.sizes[first], -1)
         whole = written(jnp.pad(rows, [(0, plan.length(first) - len(rows)), (0, 0)])).reshape(plan.shape(axes))
-        return lambda c, s: (whole, axes)
+        return lambda c, s: _for_terms(plan, whole, axes)
 
     if "i" in axes:
         axes = "".join(axis for axis in plan.order.replace("i", "ui") if axis in axes)
@@ -84,7 +93,7 @@ def _reader(view: View, plan: Plan) -> Callable[[Index, Index], Tile]:
     run = math.gcd(view.run(last), plan.sizes[axes[-1]]) if last else 1
     runs = dataclasses.replace(plan, sizes=plan.sizes | {axis: plan.sizes[axis] // run for axis in axes[-1:]})
 
-    def read(c: Index, s: Index) -> Tile:
+    def read(c: Index, s: Index) -> list[jax.Array]:
         starts = []
         for axis, part in parts.items():
             table = jnp.asarray(
@@ -100,6 +109,6 @@ def _reader(view: View, plan: Plan) -> Callable[[Index, Index], Tile]:
             starts.append(runs.spread(table, part, axes))
         # What lies past the end of a kept axis is dropped, and so may hold anything.
         tile = view.gather(functools.reduce(lax.add, starts), run, fill=any("u" in parts[axis] for axis in short))
-        return written(tile).reshape(plan.shape(axes)), axes
+        return _for_terms(plan, written(tile).reshape(plan.shape(axes)), axes)
 
     return read

@@ -17,7 +17,7 @@ from memconv.contraction.views import View
 # Floats in a vector register, in an operand's tile, and in the sums of a pass.
 _VECTOR, _TILE, _PASS = 8, 2048, 2**20
 # The most terms and shares. Each is written out in the program, so a job of few terms takes fewer and compiles sooner.
-_TERMS, _SHARES, _SMALL_JOB = 32, 40, 2**23
+_TERMS, _WHOLE_WINDOW, _SHARES, _SMALL_JOB = 32, 80, 40, 2**23
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +39,11 @@ class Plan:
             return _rounded_up(sizes[lanes], _VECTOR) / sizes[lanes] + 10 * gathered / terms
 
         lanes, longest = min(reversed(kept), key=cost), max(kept, key=sizes.__getitem__)
-        unroll = _TERMS // (2 if count > 1 or terms < _SMALL_JOB else 1)
-        u = unroll if sizes[summed] % unroll == 0 else _fitting(sizes[summed], unroll * 5 // 4)
-        i = _VECTOR * _fitting(-(-sizes[lanes] // _VECTOR), _TILE // u // _VECTOR)
+        u = _terms_in_a_pass(sizes, summed, lanes, count)
+        # One operand streams from the L2 cache as fast as it is used. Two do not.
+        vectors, streams = -(-sizes[lanes] // _VECTOR), sum({lanes, summed} <= set(view.axes) for view in views)
+        whole = streams < 2 and u * sizes[lanes] <= 16 * _TILE
+        i = _VECTOR * (vectors if whole else _fitting(vectors, _TILE // u // _VECTOR))
         parts = {axis: axis for axis in kept} | {summed: "squ", lanes: "mi"}
         sizes |= {"u": u, "m": -(-sizes[lanes] // i), "i": i}
         sums = count * math.prod(sizes[part] for axis in kept for part in parts[axis])
@@ -49,7 +51,10 @@ class Plan:
         rows, passes = sizes[parts[longest][0]], -(-sizes[summed] // u)
         r = _fitting(rows, rows * _PASS // sums)
         at_once = passes <= _SHARES and passes * sums <= _PASS
-        q = passes if at_once else _fitting(passes, min(_PASS * rows // (sums * r), passes // 6, _SHARES))
+        gathered = (
+            u * max(math.prod(map(view.length, view.axes)) for view in views if summed in view.axes) // sizes[summed]
+        )
+        q = passes if at_once else _fitting(passes, min(_PASS // 2 // max(sums * r // rows, gathered), passes // 6))
         sizes |= {"c": -(-rows // r), "r": r, "s": -(-passes // q), "q": q}
 
         def real(axes: str) -> str:
@@ -70,6 +75,15 @@ class Plan:
         """`a`, which has `axes`, broadcast to the axes `onto`."""
         places = sorted(map(onto.index, axes))
         return lax.broadcast_in_dim(lax.transpose(a, [axes.index(onto[i]) for i in places]), self.shape(onto), places)
+
+
+def _terms_in_a_pass(sizes: dict[str, int], summed: str, lanes: str, count: int) -> int:
+    """A pass that takes whole windows reads them in place, which pays where each entry meets few filters."""
+    small, length = math.prod(sizes.values()) < _SMALL_JOB, sizes[summed]
+    if summed == "k" and not small and length <= _WHOLE_WINDOW and length * sizes[lanes] <= _TILE:
+        return length
+    most = _TERMS // (2 if count > 1 or small else 1)
+    return most if length % most == 0 else _fitting(length, most * 5 // 4)
 
 
 def _rounded_up(n: int, multiple: int) -> int:

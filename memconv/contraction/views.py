@@ -23,7 +23,7 @@ Steps = Sequence[tuple[int, int]]
 class View:
     array: jax.Array
     axes: Mapping[str, Steps]
-    dense: bool = True  # `array` holds each entry once, in the order of `axes`
+    window: Window | None = None  # if `array` is a padded input and not just the entries in the order of `axes`
 
     @classmethod
     def of(cls, kind: int, a: jax.Array, window: Window) -> "View":
@@ -37,7 +37,11 @@ class View:
         positions = [(n, s * pitch) for n, s, pitch in zip(window.output_shape, window.strides, pitches, strict=True)]
         taps = [(n, d * pitch) for n, d, pitch in zip(window.shape, window.dilation, pitches, strict=True)]
         dense = window.taps == 1 and window.output_shape == window.padded_shape
-        return cls(written(a), {"p": [(len(a), example), *positions], "g": groups, "k": taps + columns}, dense)
+        return cls(
+            written(a),
+            {"p": [(len(a), example), *positions], "g": groups, "k": taps + columns},
+            None if dense else window,
+        )
 
     def length(self, axis: str) -> int:
         return math.prod(count for count, _ in self.axes[axis])
@@ -55,6 +59,18 @@ class View:
         """Where the first `length` entries along `axis` lie. Those past its end lie past the end of the array."""
         offsets = np.ravel(sum(np.ix_(*(stride * np.arange(count) for count, stride in self.axes[axis]))))
         return np.pad(offsets, (0, length - len(offsets)), constant_values=self.array.size).astype(np.int32)
+
+    def columns(self, window: Window) -> list[jax.Array]:
+        """The `(p, g)` array at each `k`, as slices that XLA reads in place."""
+        x = self.array.reshape(*self.array.shape[:-1], window.groups, -1)
+        reach = [(n - 1) * stride + 1 for n, stride in zip(window.output_shape, window.strides, strict=True)]
+        starts = [
+            (0, *np.multiply(tap, window.dilation).tolist(), 0, c) for *tap, c in np.ndindex(*window.shape, x.shape[-1])
+        ]
+        sizes, strides = (len(x), *reach, window.groups, 1), (1, *window.strides, 1, 1)
+        return [
+            lax.slice(x, start, np.add(start, sizes).tolist(), strides).reshape(-1, window.groups) for start in starts
+        ]
 
     def gather(self, starts: jax.Array, run: int, *, fill: bool) -> jax.Array:
         """`run` entries from each of `starts`, in that order. With `fill`, those past the end are zeros."""

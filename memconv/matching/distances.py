@@ -55,12 +55,11 @@ class Distance:
         return root(sums) if self.rooted else sums
 
     def between(self, windows: jax.Array, filters: jax.Array) -> jax.Array:
-        """The distance from each filter to its own window; `windows` is `(taps, C, F)`."""
+        """The distance from each filter to its own window; `windows` is `(N, taps, C, F)`."""
         windows = windows.astype(summing_dtype(windows, filters))
-        windows = z_normalized(windows, 0) if self.normalize else windows
-        return self.finish(
-            self.metric.value(windows - filters.reshape(windows.shape).astype(windows.dtype)).sum((0, 1))
-        )
+        windows = z_normalized(windows, 1) if self.normalize else windows
+        filters = filters.reshape(1, *windows.shape[1:]).astype(windows.dtype)
+        return self.finish(self.metric.value(windows - filters).sum((1, 2)))
 
     def piece_positions(self, window: Window, filters: jax.Array) -> int:
         """How many positions to take at a time, where the distances or the windows must not be held whole."""

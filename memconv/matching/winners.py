@@ -10,6 +10,7 @@ from jax import lax
 
 from memconv.contraction.blocks import even_share
 from memconv.contraction.sums import summing_dtype
+from memconv.cpu import written
 from memconv.matching.distances import Distance
 from memconv.window import Window
 
@@ -25,18 +26,26 @@ def winning_distances(
     pitches = [math.prod(x.shape[axis + 2 :]) for axis in range(window.rank)]
     taps = (np.array(list(np.ndindex(window.shape))) @ np.multiply(pitches, window.dilation)).astype(np.int32)
 
-    def one_example(example: tuple[jax.Array, jax.Array]) -> jax.Array:
-        x, positions = example
+    def measure(piece: tuple[jax.Array, jax.Array]) -> jax.Array:
+        x, positions = piece
         corners = zip(jnp.unravel_index(positions, window.output_shape), window.strides, pitches, strict=True)
-        starts = jnp.arange(features) // (features // window.groups) * channels + sum(p * s * n for p, s, n in corners)
-        index = (taps[:, None] + jnp.arange(channels)[None])[..., None] + starts[None, None]
+        group = lax.broadcasted_iota(jnp.int32, positions.shape, 1) // (features // window.groups)
+        example = lax.broadcasted_iota(jnp.int32, positions.shape, 0) * math.prod(x.shape[1:])
+        starts = example + group * channels + sum(p * stride * pitch for p, stride, pitch in corners)
+        index = written(starts)[:, None, None] + (taps[:, None] + np.arange(channels, dtype=np.int32))[None, ..., None]
         x = x.ravel().astype(summing_dtype(x))
         return distance.between(x[index] if distance.plain else _take(x.size, x, index), filters)
 
-    examples = even_share(len(x), _PIECE // filters.size) if len(x) else 0
-    if distance.plain or examples == len(x):
-        return jax.vmap(jax.checkpoint(one_example))((x, positions))
-    return lax.map(jax.checkpoint(one_example, prevent_cse=False), (x, positions), batch_size=examples)
+    batch = len(x)
+    examples = even_share(batch, _PIECE // max(filters.size, math.prod(x.shape[1:]))) if batch else 0
+    if distance.plain or examples == batch:
+        return jax.checkpoint(measure)((x, positions))
+
+    def stacked(a: jax.Array) -> jax.Array:
+        return jnp.pad(a, [(0, -batch % examples)] + [(0, 0)] * (a.ndim - 1)).reshape(-1, examples, *a.shape[1:])
+
+    pieces = lax.map(jax.checkpoint(measure, prevent_cse=False), (stacked(x), stacked(positions)))
+    return lax.collapse(pieces, 0, 2)[:batch]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -74,6 +74,7 @@ def test_pieces(tiny_limits, seed):
         ((2, 6, 6, 64), (3, 3, 64, 160), {}),
         ((2, 6, 5, 24), (3, 3, 1, 24), {"feature_group_count": 24, "kernel_dilation": 2}),
         ((4, 5, 5, 16), (1, 1, 16, 8), {}),
+        ((24, 26, 25, 8), (3, 3, 8, 8), {}),
     ],
 )
 def test_long_windows_and_wide_layers(x_shape, shape, options):
