@@ -25,6 +25,10 @@ def patches(x: jax.Array, window: Window) -> jax.Array:
 
 def _unfold(x: jax.Array, axis: int, tap_axis: int, count: int, stride: int, taps: int, dilation: int) -> jax.Array:
     """Replace `axis` by `count` positions, and insert their taps at `tap_axis`."""
+    if (span := (taps - 1) * dilation + 1) <= stride:  # The windows do not overlap.
+        widths = [(0, count * stride - n if i == axis else 0, 0) for i, n in enumerate(x.shape)]
+        x = lax.pad(x, jnp.zeros((), x.dtype), widths).reshape(*x.shape[:axis], count, stride, *x.shape[axis + 1 :])
+        return jnp.moveaxis(lax.slice_in_dim(x, 0, span, dilation, axis + 1), axis + 1, tap_axis)
     if taps <= _MOST_SLICES:
         starts = range(0, taps * dilation, dilation)
         cuts = [lax.slice_in_dim(x, start, start + (count - 1) * stride + 1, stride, axis) for start in starts]

@@ -35,7 +35,7 @@ class Plan:
         def cost(lanes: str) -> float:
             """Of one term: for lanes left empty, and for operands that are gathered an entry at a time."""
             scattered = [view for view in views if lanes in view.axes and view.run(lanes) < _VECTOR]
-            gathered = sum(math.prod(map(view.length, view.axes)) for view in scattered)
+            gathered = sum(view.size for view in scattered)
             return _rounded_up(sizes[lanes], _VECTOR) / sizes[lanes] + 10 * gathered / terms
 
         lanes, longest = min(reversed(kept), key=cost), max(kept, key=sizes.__getitem__)
@@ -50,10 +50,8 @@ class Plan:
 
         rows, passes = sizes[parts[longest][0]], -(-sizes[summed] // u)
         r = _fitting(rows, rows * _PASS // sums)
-        at_once = passes <= _SHARES and passes * sums <= _PASS
-        gathered = (
-            u * max(math.prod(map(view.length, view.axes)) for view in views if summed in view.axes) // sizes[summed]
-        )
+        gathered = max(view.size for view in views if summed in view.axes) // passes
+        at_once = passes <= _SHARES and passes * max(sums, gathered // 2) <= _PASS
         q = passes if at_once else _fitting(passes, min(_PASS // 2 // max(sums * r // rows, gathered), passes // 6))
         sizes |= {"c": -(-rows // r), "r": r, "s": -(-passes // q), "q": q}
 

@@ -46,6 +46,10 @@ class View:
     def length(self, axis: str) -> int:
         return math.prod(count for count, _ in self.axes[axis])
 
+    @property
+    def size(self) -> int:
+        return math.prod(map(self.length, self.axes))
+
     def run(self, axis: str) -> int:
         """How many entries along `axis` lie side by side."""
         run = 1
