@@ -60,6 +60,8 @@ def test_six_tanh_layers(dtype, saving):
 @pytest.mark.parametrize("target", [None, "h100"] if sys.platform == "linux" else [None])
 @pytest.mark.parametrize(("dtype", "saving"), [("bfloat16", 1.3), ("int8", 1.7)])
 def test_the_plan_shrinks_too(target, dtype, saving):
+    if target is None and jax.__version_info__ < (0, 11):
+        pytest.skip("this XLA schedules a CPU's program without its barriers")
     args = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 12, jax.ShapeDtypeStruct((8192, 512), jnp.float32)
     plain, compressed = (
         memconv.memory_report(jax.grad(fn), *args, target=target) for fn in (chain, compress_residuals(chain, dtype))
