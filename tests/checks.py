@@ -1,11 +1,20 @@
 """Seeded geometries, and the comparison of a function with its float64 oracle."""
 
 import os
+import sys
 
 import jax
 import numpy as np
+import pytest
+
+from pallas_kernels.cards import Card, why_unsupported
 
 PADDINGS = ("SAME", "VALID", "CIRCULAR", "REFLECT", "pairs", "SAME_LOWER", "CAUSAL", "integer")
+
+needs_mosaic = pytest.mark.skipif(
+    sys.platform != "linux" or bool(why_unsupported(Card(), np.float32)),
+    reason="compiling the kernels needs Linux and a newer jax",
+)
 
 
 def seeds(count):

@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend import core
 
 from memconv.contraction.blocks import in_blocks
 from memconv.contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum
@@ -46,10 +47,30 @@ def _run_in_blocks(job: Sum, operands: Operands, card: Card, interpret: Any) -> 
         w = block.window
         geometry = Geometry(w.shape, w.input_shape, w.output_shape, w.strides, w.dilation, w.low_pads, w.groups)
         with jax.enable_x64(False), announced(card):
-            return launch(block.term, *operands, geometry, block.dtypes, card, interpret)
+            return launch(
+                functools.partial(_in_plain_operations, block.term), *operands, geometry, block.dtypes, card, interpret
+            )
 
     x, features = operands.inputs[0], operands.kernels[0].shape[-1]
     channels = x.shape[-1] * math.prod(job.window.strides)
     copy = min(max(2 * x.shape[0] * math.prod(job.window.padded_shape) * x.shape[-1], _SMALLEST_COPY), _LARGEST_COPY)
     copied = features if job.onto == INPUTS else x.shape[-1]
     return list(in_blocks(run_block, job, operands, min(copy // copied, _LARGEST_ARRAY // max(channels, features))))
+
+
+def _in_plain_operations(fn: Callable[..., Any], *args: Any) -> list[jax.Array]:
+    """The results of `fn(*args)`, without what autodiff leaves in a term and Mosaic cannot lower."""
+    program = jax.make_jaxpr(fn)(*args)
+    values = dict(
+        zip([*program.jaxpr.constvars, *program.jaxpr.invars], [*program.consts, *jax.tree.leaves(args)], strict=True)
+    )
+    for step in program.eqns:
+        inputs = [a.val if isinstance(a, core.Literal) else values[a] for a in step.invars]
+        if step.primitive is core.primitives.custom_jvp_call_p:
+            results = _in_plain_operations(core.jaxpr_as_fun(step.params["call_jaxpr"]), *inputs)
+        elif step.primitive is core.primitives.add_jaxvals_p:
+            results = [jax.lax.add(*inputs)]
+        else:
+            results = jax.tree.leaves(step.primitive.bind(*inputs, **step.params))
+        values.update(zip(step.outvars, results, strict=True))
+    return [values[a] for a in program.jaxpr.outvars]

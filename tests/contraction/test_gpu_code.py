@@ -1,24 +1,21 @@
 """Which back end runs, and the code that it compiles to. These compile for a GPU, and need none."""
 
-import re
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import normal, random_geometry, seeds, shaped, training_step, value_and_gradients
+from checks import needs_mosaic, normal, random_geometry, seeds, shaped, training_step, value_and_gradients
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from sass import compiled_kernels
 
 import memconv
 from memconv.memory.targets import compile_for
-from pallas_kernels.cards import Card, why_unsupported
 
 KERNELS = ["sum_onto_inputs", "sum_onto_kernels", "sum_onto_outputs"]
 SMALL = shaped((4, 8, 8, 8), (3, 3, 8, 8), (3, 3, 8, 8))
-needs_mosaic = pytest.mark.skipif(bool(why_unsupported(Card(), jnp.float32)), reason="this jax is too old")
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about a machine without a GPU")
 
 
@@ -114,10 +111,28 @@ def test_any_shape_compiles_without_spills(seed):
 
 
 @needs_mosaic
+@pytest.mark.parametrize(
+    "layer",
+    [
+        memconv.similarity_conv,
+        partial(memconv.similarity_conv, metric="squared_l2"),
+        lambda x, t, w: memconv.adder_conv(x, t * w),
+        lambda x, t, w: memconv.distance_conv(x, t * w),
+    ],
+)
+def test_second_derivatives_compile_to_kernels(layer):
+    def penalty(*args):
+        return sum((g * g).sum() for g in training_step(layer, 3)(*args)[1])
+
+    text = compile_for("h100", jax.grad(penalty, (0, 1, 2)), *SMALL).as_text()
+    assert text.count('custom_call_target="mosaic_gpu') > 3
+
+
+@needs_mosaic
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_two_h100s_each_run_the_kernels_on_their_share(kind):
     mesh = AbstractMesh((2,), ("data",), (kind,))
     args = [a.update(sharding=NamedSharding(mesh, P("data") if a is SMALL[0] else P())) for a in SMALL]
     text = compile_for("h100", training_step(memconv.similarity_conv, 3), *args).as_text()
-    assert len(re.findall(r'custom_call_target="mosaic_gpu', text)) == 3
+    assert text.count('custom_call_target="mosaic_gpu') == 3
     assert "all-gather" not in text

@@ -3,15 +3,13 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import pytest
-from checks import shaped, training_step
+from checks import needs_mosaic, shaped, training_step
 
 import memconv
-from pallas_kernels.cards import Card, why_unsupported
 
 MB = 10**6
-H100 = pytest.param("h100", marks=pytest.mark.skipif(bool(why_unsupported(Card(), jnp.float32)), reason="old jax"))
+H100 = pytest.param("h100", marks=needs_mosaic)
 
 
 def temporaries(fn, *shapes, target):
