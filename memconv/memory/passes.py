@@ -88,8 +88,10 @@ def _centrings(steps: Iterable[Step], kept: set[Value]) -> dict[Value, Step]:
 
 
 def _unconverted(value: Value) -> Value:
-    is_widened = value.step and value.step.name == "convert_element_type" and _is_free(value.step)
-    return value.step.inputs[0] if value.step and is_widened else value
+    """The array that `value` is a named or widened copy of, or else `value`."""
+    while value.step and value.step.name in ("convert_element_type", "name") and _is_free(value.step):
+        value = value.step.inputs[0]
+    return value
 
 
 class Passes:
