@@ -171,6 +171,7 @@ def _per_channel(
     *shape, channels, features = kernel.shape
     groups = layer.window.groups
     kernel = kernel.reshape(*shape, channels, groups, features // groups).swapaxes(-3, -2).reshape(*shape, 1, -1)
+    kernel = lax.optimization_barrier(kernel)  # XLA can take minutes to fuse this reordering with a normalisation.
     layer = dataclasses.replace(layer, window=dataclasses.replace(layer.window, groups=x.shape[-1]))
     return tuple(
         lax.collapse(a.reshape(*a.shape[:-1], groups, channels, features // groups).swapaxes(-3, -2), a.ndim)
