@@ -45,10 +45,14 @@ class Packing:
     Neighbouring values along the last axes form a block with a scale of its own, so no magnitude overflows, an
     outlier costs only its block's precision, and leading axes keep their sharding. bfloat16 has the range of
     float32, and needs no scales for it.
+
+    The mean over `mean_axes` is stored too, and survives the rounding. A normalisation's gradient sums to 0 only if
+    its centred input does, and a layer whose outputs have a large mean magnifies what is left.
     """
 
     aval: Any
     format: str
+    mean_axes: tuple[int, ...] = ()
 
     @property
     def _wide(self) -> Any:
@@ -68,7 +72,20 @@ class Packing:
         count = next((n for n in range(1, x.ndim) if math.prod(x.shape[-n:]) >= _MIN_BLOCK), x.ndim)
         return x, tuple(range(-count, 0))
 
+    def _mean(self, x: jax.Array) -> jax.Array:
+        return x.mean(self.mean_axes, self._wide, keepdims=True)
+
     def pack(self, x: jax.Array) -> Packed:
+        return (*self._encode(x), self._mean(x)) if self.mean_axes else self._encode(x)
+
+    def unpack(self, packed: Packed) -> jax.Array:
+        """The array that `pack` was given, to the format's precision."""
+        if not self.mean_axes:
+            return self._decode(packed)
+        x = self._decode(packed[:-1])
+        return (x + (packed[-1] - self._mean(x))).astype(x.dtype)
+
+    def _encode(self, x: jax.Array) -> Packed:
         """The codes of `x`, and their scales if it needs them."""
         if self.format == "bfloat16" and self._wide == jnp.float32:
             return (_saturate(x, jnp.isfinite(x), jnp.bfloat16),)
@@ -77,8 +94,7 @@ class Packing:
         scales = jnp.maximum(largest / _LARGEST_CODE[self.format], jnp.finfo(x.dtype).tiny)
         return _to_int8(x / scales) if self.format == "int8" else (x / scales).astype(self.format), scales
 
-    def unpack(self, packed: Packed) -> jax.Array:
-        """The array that `pack` was given, to the format's precision."""
+    def _decode(self, packed: Packed) -> jax.Array:
         if len(packed) == 1:
             return packed[0].astype(self.aval.dtype)
         codes, scales = packed

@@ -87,6 +87,12 @@ def _centrings(steps: Iterable[Step], kept: set[Value]) -> dict[Value, Step]:
     return found
 
 
+def _averaged_axes(centring: Step) -> tuple[int, ...]:
+    """The axes along which x − mean(x) repeats the mean."""
+    x, mean = (value.aval.shape for value in centring.inputs)
+    return tuple(axis for axis, size in enumerate(x) if size > (mean[axis] if mean else 1))
+
+
 def _unconverted(value: Value) -> Value:
     """The array that `value` is a named or widened copy of, or else `value`."""
     while value.step and value.step.name in ("convert_element_type", "name") and _is_free(value.step):
@@ -147,10 +153,10 @@ class Passes:
         floats = [value for value in self.kept if value.step and jnp.issubdtype(value.aval.dtype, jnp.floating)]
         largest = max((value.aval.size for value in floats), default=0)
         smallest = max(min(largest // _STATISTIC_RATIO, _STATISTIC_SIZE), 4)
-        packings = {}
+        packings, mean_axes = {}, {step.outputs[0]: _averaged_axes(step) for step in self.centrings.values()}
         for value in floats:
             # A scaled format can round a small value to 0. A divisor needs bfloat16's relative precision.
             chosen = "bfloat16" if value in self._divisors else format
             if value.aval.size > smallest and jnp.dtype(chosen).itemsize < value.aval.dtype.itemsize:
-                packings[value] = Packing(value.aval, chosen)
+                packings[value] = Packing(value.aval, chosen, mean_axes.get(value, ()))
         return packings

@@ -230,3 +230,17 @@ def test_an_nnx_module_keeps_its_new_batch_statistics():
 def test_other_types_are_refused(dtype):
     with pytest.raises(ValueError, match="dtype must be bfloat16, float16 or int8, got dtype="):
         compress_residuals(jnp.sin, dtype)
+
+
+def test_a_norm_behind_a_similarity_with_a_large_mean_keeps_its_gradient():
+    """Templates far from the data give outputs whose mean is hundreds of times their spread, as training does."""
+    rng = np.random.default_rng(0)
+    x, target = rng.normal(size=(2, 8, 6, 6, 8)).astype(np.float32)
+    templates, weights = rng.normal(size=(2, 3, 3, 8, 8)).astype(np.float32)
+
+    def loss(weights):
+        y = memconv.similarity_conv(x, 100 * templates, weights)
+        return jnp.square(nnx.BatchNorm(8, rngs=nnx.Rngs(0))(y) - target).sum()
+
+    exact, packed = (jax.jit(jax.grad(f))(weights) for f in (loss, compress_residuals(loss, "int8")))
+    assert np.linalg.norm(packed - exact) < 0.05 * np.linalg.norm(exact)
