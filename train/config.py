@@ -19,31 +19,36 @@ class _Section(BaseModel):
 
 class DataConfig(_Section):
     path: str = Field(
-        DIGITS,
+        default=DIGITS,
         min_length=1,
         description="The data: a folder or a file, from the working folder, or the bundled digits.",
     )
     size: tuple[Side, Side] | None = Field(
-        None, description="Height and width that images are scaled and cropped to; one number means a square."
+        default=None, description="Height and width that images are scaled and cropped to; one number means a square."
     )
-    channels: int | None = Field(None, ge=1, le=1024, description="1 turns images grey and 3 into RGB.")
+    channels: int | None = Field(default=None, ge=1, le=1024, description="1 turns images grey and 3 into RGB.")
     classes: int | None = Field(
-        None, ge=2, le=1_000_000, description="The number of classes. Data that disagree are refused."
+        default=None, ge=2, le=1_000_000, description="The number of classes. Data that disagree are refused."
     )
     class_names: tuple[str, ...] | str | None = Field(
-        None, description="Names for labels that are numbers: a list, or a text file with one name a line."
+        default=None, description="Names for labels that are numbers: a list, or a text file with one name a line."
     )
     split: Literal["test", "validation"] = Field(
-        "test",
+        default="test",
         description="What is evaluated. `validation` holds out training examples and leaves the test split alone.",
     )
     held_out: float = Field(
-        0.2, gt=0, lt=1, description="The share of each class held out for validation, or if there is no test split."
+        default=0.2,
+        gt=0,
+        lt=1,
+        description="The share of each class held out for validation, or if there is no test split.",
     )
-    crop_padding: int = Field(0, ge=0, le=MAX_SIDE, description="Training images move by up to this many pixels.")
-    flip: bool = Field(False, description="Whether half of the training images are mirrored left to right.")
+    crop_padding: int = Field(
+        default=0, ge=0, le=MAX_SIDE, description="Training images move by up to this many pixels."
+    )
+    flip: bool = Field(default=False, description="Whether half of the training images are mirrored left to right.")
     resident_mb: float = Field(
-        1000, ge=0, description="Data of up to this many megabytes stay on the device. Larger sets stream."
+        default=1000, ge=0, description="Data of up to this many megabytes stay on the device. Larger sets stream."
     )
 
     @field_validator("size", mode="before")
@@ -53,27 +58,37 @@ class DataConfig(_Section):
 
 
 class OptimizerConfig(_Section):
-    name: Literal["adamw", "sgd"] = Field("adamw", description="AdamW, or SGD with Nesterov momentum.")
-    learning_rate: float = Field(0.003, gt=0, description="The rate at the end of the warm-up.")
-    schedule: Literal["cosine", "constant"] = Field("cosine", description="`cosine` falls to 0 at the last step.")
-    warmup: float = Field(0.1, ge=0, lt=1, description="The share of all steps over which the rate rises linearly.")
-    momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum, or AdamW's first decay rate.")
-    weight_decay: float = Field(0.0, ge=0, description="Applies to weights, and never to templates, norms or biases.")
+    name: Literal["adamw", "sgd"] = Field(default="adamw", description="AdamW, or SGD with Nesterov momentum.")
+    learning_rate: float = Field(default=0.003, gt=0, description="The rate at the end of the warm-up.")
+    schedule: Literal["cosine", "constant"] = Field(
+        default="cosine", description="`cosine` falls to 0 at the last step."
+    )
+    warmup: float = Field(
+        default=0.1, ge=0, lt=1, description="The share of all steps over which the rate rises linearly."
+    )
+    momentum: float = Field(default=0.9, ge=0, lt=1, description="SGD's momentum, or AdamW's first decay rate.")
+    weight_decay: float = Field(
+        default=0.0, ge=0, description="Applies to weights, and never to templates, norms or biases."
+    )
     template_factor: float = Field(
-        1.0, ge=0, description="Multiplies the rate of templates, whose values are far larger than weights'."
+        default=1.0, ge=0, description="Multiplies the rate of templates, whose values are far larger than weights'."
     )
 
 
 class TrainConfig(_Section):
-    epochs: int = Field(10, ge=1, le=1_000_000, description="Passes over the training examples.")
-    batch_size: int = Field(128, ge=1, le=MAX_BATCH, description="Examples for each update, over all devices.")
+    epochs: int = Field(default=10, ge=1, le=1_000_000, description="Passes over the training examples.")
+    batch_size: int = Field(default=128, ge=1, le=MAX_BATCH, description="Examples for each update, over all devices.")
     accumulate: int = Field(
-        1, ge=1, description="Parts that a batch is run in, to save memory. Batch norm sees one part at a time."
+        default=1, ge=1, description="Parts that a batch is run in, to save memory. Batch norm sees one part at a time."
     )
-    label_smoothing: float = Field(0.0, ge=0, lt=1, description="The share of each label spread over all classes.")
-    seed: int = Field(0, ge=0, lt=2**32, description="Fixes the initial weights, the order, the crops and the flips.")
+    label_smoothing: float = Field(
+        default=0.0, ge=0, lt=1, description="The share of each label spread over all classes."
+    )
+    seed: int = Field(
+        default=0, ge=0, lt=2**32, description="Fixes the initial weights, the order, the crops and the flips."
+    )
     checkpoint_steps: int = Field(
-        1000, ge=1, description="Steps between saves within an epoch. Each epoch ends in one."
+        default=1000, ge=1, description="Steps between saves within an epoch. Each epoch ends in one."
     )
 
     @property
@@ -91,7 +106,7 @@ class TrainConfig(_Section):
 class Config(_Section):
     """Everything that decides a run's result."""
 
-    format: Literal[1] = Field(1, description="The version of the config format.")
+    format: Literal[1] = Field(default=1, description="The version of the config format.")
     data: DataConfig = DataConfig()
     model: ModelSpec = ModelSpec()
     optimizer: OptimizerConfig = OptimizerConfig()

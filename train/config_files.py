@@ -139,7 +139,8 @@ def _parse_override(override: str) -> tuple[str, _Setting]:
     types = list(_types(annotation))
     if text.lower() == "none" and type(None) in types:
         return key, _Setting(None, _COMMAND_LINE)
-    is_list = typing.get_origin(annotation) is tuple or ("," in text and tuple in map(typing.get_origin, types))
+    takes_list = any(typing.get_origin(kind) is tuple for kind in types)
+    is_list = typing.get_origin(annotation) is tuple or ("," in text and takes_list)
     if is_list and not isinstance(_parse_value(text, keep_text=False), list):
         entries = text.strip("[]()").split(",")
         return key, _Setting([_parse_value(entry.strip(), keep_text=str in types) for entry in entries], _COMMAND_LINE)

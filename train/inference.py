@@ -59,7 +59,8 @@ def evaluate_run(folder: Path, overrides: Sequence[str], *, as_json: bool) -> No
 
 def predict_files(folder: Path, files: Sequence[Path], *, as_json: bool) -> None:
     """Print a line for each image. A file that cannot be read is named, and does not stop the others."""
-    classifier, failures = load(folder), []
+    classifier = load(folder)
+    failures: list[str] = []
     images = _named_images(classifier, files, failures)
     while chunk := list(itertools.islice(images, _CHUNK)):
         names, pixels = zip(*chunk, strict=True)

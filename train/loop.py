@@ -69,7 +69,7 @@ class Loop:
             if limit is None or not is_out_of_memory(error):
                 raise
         if limit is not None and (report is None or report.peak_bytes > limit):
-            raise does_not_fit(self.config, devices.count, report and report.peak_bytes, limit)
+            raise does_not_fit(self.config, devices.count, report.peak_bytes if report else None, limit)
         assert report
         with jax.set_mesh(devices.mesh):
             statistics = jax.jit(training.statistics, out_shardings=devices.replicated)

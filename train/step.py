@@ -88,7 +88,7 @@ class Training:
         if parts == 1:
             return gradients(params, stats, images, labels)
 
-        def add_part(carry: Any, part: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
+        def add_part(carry: Any, part: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
             (loss, stats), grads = gradients(params, carry[0], *part)
             return (stats, jax.tree.map(lambda total, grad: total + grad / parts, carry[1], grads)), loss
 

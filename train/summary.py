@@ -40,7 +40,7 @@ def _twins(config: Config) -> dict[str, dict[str, int | None]]:
     twins = {"plain formula": plain_twin(config), "ordinary convolution": ordinary_twin(config)}
     plans = {name: plan_if_possible(twin) for name, twin in twins.items()}
     return {
-        name: {key: plan and getattr(plan, key) for key in ("temp_bytes", "peak_bytes")} for name, plan in plans.items()
+        name: {key: getattr(plan, key, None) for key in ("temp_bytes", "peak_bytes")} for name, plan in plans.items()
     }
 
 

@@ -81,8 +81,8 @@ class Dataset:
             pass
         mean, square = sums / math.prod(self.train.images.shape[:3])
         std = np.sqrt(np.maximum(square - mean**2, 0))
-        mean, std = (origin + mean).tolist(), np.where(std > 0, std, 1).tolist()
-        return Preprocessing(shape=self.shape, black=self.black, white=self.white, mean=mean, std=std)
+        means, stds = tuple((origin + mean).tolist()), tuple(np.where(std > 0, std, 1).tolist())
+        return Preprocessing(shape=self.shape, black=self.black, white=self.white, mean=means, std=stds)
 
 
 def open_dataset(config: Config, run: RunRecord | None = None) -> Dataset:

@@ -101,4 +101,4 @@ def _shape(paths: Sequence[Path], config: Config) -> Shape:
         side = min(statistics.median_low(map(min, sizes)), largest)
         size = size or (sizes[0] if len(set(sizes)) == 1 and max(sizes[0]) <= largest else (side, side))
         channels = channels or (3 if "RGB" in modes else 1)
-    return (*size, channels)
+    return size[0], size[1], channels
