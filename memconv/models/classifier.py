@@ -52,8 +52,8 @@ def _probabilities(classifier: Classifier, images: jax.Array) -> jax.Array:
 
 def split_network(network: ResNet18) -> tuple[nnx.GraphDef, dict[Any, Any], dict[Any, Any]]:
     """A network's structure, then its parameters and its batch statistics as nested dicts of arrays."""
-    graph, params, stats = nnx.split(network, nnx.Param, ...)
-    return graph, nnx.to_pure_dict(params), nnx.to_pure_dict(stats)
+    graph, params, *stats = nnx.split(network, nnx.Param, ...)
+    return graph, nnx.to_pure_dict(params), nnx.to_pure_dict(stats[0])
 
 
 def load(folder: str | Path) -> Classifier:

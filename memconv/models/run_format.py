@@ -93,7 +93,7 @@ def read_arrays(checkpoint: Path, like: Tree) -> Tree:
     for name, leaf in wanted.items():
         if name not in saved or saved[name].shape != leaf.shape:
             raise UnreadableError(f"{checkpoint}: has no {name} of shape {leaf.shape}, which its {RECORD} calls for")
-    return jax.tree.structure(like).unflatten(saved[name] for name in wanted)
+    return jax.tree.unflatten(jax.tree.structure(like), [saved[name] for name in wanted])
 
 
 def damaged(checkpoint: Path, error: Exception) -> UnreadableError:

@@ -37,30 +37,35 @@ class ModelSpec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     conv: Literal["similarity", "distance", "adder", "mirror", "p4", "ordinary"] = Field(
-        "similarity", description="The convolution of every layer. An adder network keeps an ordinary stem."
+        default="similarity", description="The convolution of every layer. An adder network keeps an ordinary stem."
     )
     metric: Literal["auto", "l1", "l2", "squared_l2"] = Field(
-        "auto", description="The term of a similarity (auto is l1) or of a distance (auto is l2)."
+        default="auto", description="The term of a similarity (auto is l1) or of a distance (auto is l2)."
     )
     implementation: Literal["auto", "pallas", "xla", "reference"] = Field(
-        "auto",
+        default="auto",
         description="The back end of similarity, distance and adder layers; reference is any layer's plain formula.",
     )
-    width: StrictInt = Field(64, gt=0, le=8192, description="Channels of the first stage; each later one doubles them.")
+    width: StrictInt = Field(
+        default=64, gt=0, le=8192, description="Channels of the first stage; each later one doubles them."
+    )
     blocks: tuple[Annotated[StrictInt, Field(gt=0, le=256)], ...] = Field(
-        (2, 2, 2, 2), min_length=1, max_length=8, description="The number of residual blocks in each stage."
+        default=(2, 2, 2, 2), min_length=1, max_length=8, description="The number of residual blocks in each stage."
     )
     stem: Literal["small", "imagenet"] = Field(
-        "small", description="The first layer: 3×3, or for large images 7×7 with a stride and a max pool."
+        default="small", description="The first layer: 3×3, or for large images 7×7 with a stride and a max pool."
     )
     dtype: Literal["float32", "bfloat16"] = Field(
-        "float32", description="The type of the activations. Parameters and sums stay in float32."
+        default="float32", description="The type of the activations. Parameters and sums stay in float32."
     )
     policy: Literal[
         "none", "save_nothing", "save_layer_outputs", "offload_layer_outputs", "save_all_but_expanded_weights"
-    ] = Field("none", description="The checkpoint policy of each block, from memconv.policies. Gradients stay exact.")
+    ] = Field(
+        default="none", description="The checkpoint policy of each block, from memconv.policies. Gradients stay exact."
+    )
     compress: Literal["none", "bfloat16", "float16", "int8"] = Field(
-        "none", description="The form in which activations wait for the backward pass. Gradients become approximate."
+        default="none",
+        description="The form in which activations wait for the backward pass. Gradients become approximate.",
     )
 
     @model_validator(mode="after")
