@@ -64,8 +64,12 @@ def _in_plain_operations(fn: Callable[..., Any], *args: Any) -> list[jax.Array]:
     values = dict(
         zip([*program.jaxpr.constvars, *program.jaxpr.invars], [*program.consts, *jax.tree.leaves(args)], strict=True)
     )
+
+    def read(a: Any) -> Any:
+        return a.val if isinstance(a, core.Literal) else values[a]
+
     for step in program.eqns:
-        inputs = [a.val if isinstance(a, core.Literal) else values[a] for a in step.invars]
+        inputs = list(map(read, step.invars))
         if step.primitive is core.primitives.custom_jvp_call_p:
             results = _in_plain_operations(core.jaxpr_as_fun(step.params["call_jaxpr"]), *inputs)
         elif step.primitive is core.primitives.add_jaxvals_p:
@@ -73,4 +77,4 @@ def _in_plain_operations(fn: Callable[..., Any], *args: Any) -> list[jax.Array]:
         else:
             results = jax.tree.leaves(step.primitive.bind(*inputs, **step.params))
         values.update(zip(step.outvars, results, strict=True))
-    return [values[a] for a in program.jaxpr.outvars]
+    return list(map(read, program.jaxpr.outvars))
