@@ -21,6 +21,8 @@ from memconv.cpu import paired, threaded, unpaired, written
 _CHAIN = 4
 
 Index = int | jax.Array
+# From a chunk and a pass to what each of the pass's terms takes from one operand.
+Reader = Callable[[Index, Index], list[jax.Array]]
 
 
 def sum_in_passes(term: Term, count: int, groups: Sequence[Sequence[View]], summed: str, kept: str) -> list[jax.Array]:
@@ -66,49 +68,47 @@ def _for_terms(plan: Plan, tile: jax.Array, axes: str) -> list[jax.Array]:
     return [plan.spread(a, axes.replace("u", ""), plan.order) for a in jnp.unstack(tile, axis=axes.index("u"))]
 
 
-def _reader(view: View, plan: Plan) -> Callable[[Index, Index], list[jax.Array]]:
-    """A function from a chunk and a pass to what each of its terms takes from `view`."""
+def _reader(view: View, plan: Plan) -> Reader:
+    """How a pass gets its part of `view`: from where it lies if it can, and else by a gather."""
     parts = {axis: plan.parts[axis] for axis in view.axes}
     axes, short = "".join(parts.values()), [axis for axis in parts if plan.length(axis) > plan.sizes[axis]]
-    first, *_ = parts
-    if (
-        (window := view.window)
-        and parts["k"] == "u"
-        and not short
-        and not {"c", "m"} & set(axes)
-        and "i" not in parts["p"]
-    ):
-        rest = axes.replace("u", "")
-        return lambda c, s: [plan.spread(a.reshape(plan.shape(rest)), rest, plan.order) for a in view.columns(window)]
-    # An operand is read where it lies, unless it is reused from tile to tile and so must be packed to stay in cache.
-    if not view.window and not {"c", "s"} & set(axes) and short in ([], [first]) and (first == "p" or "m" not in axes):
-        rows = view.array.reshape(plan.sizes[first], -1)
-        whole = written(jnp.pad(rows, [(0, plan.length(first) - len(rows)), (0, 0)])).reshape(plan.shape(axes))
-        return lambda c, s: _for_terms(plan, whole, axes)
+    if window := view.window:
+        if parts["k"] == "u" and "i" not in parts["p"] and not (short or {"c", "m"} & set(axes)):
+            rest = axes.replace("u", "")
+            columns = [plan.spread(a.reshape(plan.shape(rest)), rest, plan.order) for a in view.columns(window)]
+            return lambda c, s: columns
+    else:
+        first, *_ = parts
+        needs_packing = first == "k" and "m" in axes  # Kernels are reused within a tile, which must stay in cache.
+        if not ({"c", "s"} & set(axes) or needs_packing) and short in ([], [first]):
+            rows = view.array.reshape(plan.sizes[first], -1)
+            whole = written(jnp.pad(rows, [(0, plan.length(first) - len(rows)), (0, 0)])).reshape(plan.shape(axes))
+            return lambda c, s: _for_terms(plan, whole, axes)
+    # What lies past the end of a kept axis is dropped, and so may hold anything.
+    return _gatherer(view, plan, fill=any("u" in parts[axis] for axis in short))
 
+
+def _gatherer(view: View, plan: Plan, *, fill: bool) -> Reader:
+    """Gathers tiles with the lanes last, in runs as long as `view` allows."""
+    parts = {axis: plan.parts[axis] for axis in view.axes}
+    axes = "".join(parts.values()).replace("c", "").replace("s", "")
     if "i" in axes:
         axes = "".join(axis for axis in plan.order.replace("i", "ui") if axis in axes)
-    axes = axes.replace("c", "").replace("s", "")
     last = next((axis for axis, part in parts.items() if part and part[-1:] == axes[-1:]), None)
     run = math.gcd(view.run(last), plan.sizes[axes[-1]]) if last else 1
     runs = dataclasses.replace(plan, sizes=plan.sizes | {axis: plan.sizes[axis] // run for axis in axes[-1:]})
 
+    def starts(axis: str, now: dict[str, Index]) -> jax.Array:
+        part, offsets = parts[axis], view.offsets(axis, plan.length(axis))
+        table = jnp.asarray(offsets[:: run if axis == last else 1].reshape(runs.shape(part)))
+        if part[:1] in now:
+            table = lax.dynamic_index_in_dim(table, now[part[0]], keepdims=False, allow_negative_indices=False)
+        return runs.spread(table, part.lstrip("cs"), axes)
+
     def read(c: Index, s: Index) -> list[jax.Array]:
-        starts = []
-        for axis, part in parts.items():
-            table = jnp.asarray(
-                view.offsets(axis, plan.length(axis))[:: run if axis == last else 1].reshape(runs.shape(part))
-            )
-            if part[:1] in ("c", "s"):
-                table, part = (
-                    lax.dynamic_index_in_dim(
-                        table, c if part[0] == "c" else s, keepdims=False, allow_negative_indices=False
-                    ),
-                    part[1:],
-                )
-            starts.append(runs.spread(table, part, axes))
-        # What lies past the end of a kept axis is dropped, and so may hold anything.
-        tile = view.gather(functools.reduce(lax.add, starts), run, fill=any("u" in parts[axis] for axis in short))
+        tile = view.gather(
+            functools.reduce(lax.add, (starts(axis, {"c": c, "s": s}) for axis in parts)), run, fill=fill
+        )
         return _for_terms(plan, written(tile).reshape(plan.shape(axes)), axes)
 
     return read

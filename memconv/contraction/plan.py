@@ -16,7 +16,8 @@ from memconv.contraction.views import View
 
 # Floats in a vector register, in an operand's tile, and in the sums of a pass.
 _VECTOR, _TILE, _PASS = 8, 2048, 2**20
-# The most terms and shares. Each is written out in the program, so a job of few terms takes fewer and compiles sooner.
+# Terms in a pass, usually and if that takes in a whole window, and shares without a loop. The program writes each out,
+# so a small job takes half the terms and compiles sooner.
 _TERMS, _WHOLE_WINDOW, _SHARES, _SMALL_JOB = 32, 80, 40, 2**23
 
 
