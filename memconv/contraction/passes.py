@@ -79,7 +79,8 @@ def _reader(view: View, plan: Plan) -> Reader:
             return lambda c, s: columns
     else:
         first, *_ = parts
-        needs_packing = first == "k" and "m" in axes  # Kernels are reused within a tile, which must stay in cache.
+        # Lanes must lie side by side, and a tile of a kernel must stay in cache while it is reused.
+        needs_packing = "i" in axes[:-1] or (first == "k" and "m" in axes)
         if not ({"c", "s"} & set(axes) or needs_packing) and short in ([], [first]):
             rows = view.array.reshape(plan.sizes[first], -1)
             whole = written(jnp.pad(rows, [(0, plan.length(first) - len(rows)), (0, 0)])).reshape(plan.shape(axes))

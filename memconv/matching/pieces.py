@@ -16,6 +16,8 @@ from memconv.window import Window
 
 # With `round_up`, many rows are rounded up to a multiple of this, which spares the back end a padded copy.
 _ROUND = 32
+# The `checkpoint_name` of a small summary that the backward pass should not compute again.
+KEPT = "memconv_piece_summary"
 
 
 def map_pieces(
@@ -50,7 +52,7 @@ def map_pieces(
     def unstacked(a: jax.Array) -> jax.Array:
         return lax.collapse(a.reshape(across, down, *a.shape[1:]).swapaxes(1, 2), 0, 2)[:batch]
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
+    @functools.partial(jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(KEPT))
     def piece(arrays: tuple[jax.Array, jax.Array]) -> Any:
         x, counts = arrays
         return fn(part, jnp.where(threaded(counts[0]) >= 0, x, 0), counts)  # Always x, but on all cores.

@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from memconv.contraction.sums import summing_dtype
 from memconv.matching import rows
 from memconv.matching.distances import Distance
-from memconv.matching.pieces import map_pieces
+from memconv.matching.pieces import KEPT, map_pieces
 from memconv.matching.winners import winning_distances
 from memconv.window import Window
 
@@ -65,7 +66,7 @@ def softmin(
         return weight, weight * excess
 
     def summarise(sums: jax.Array, valid: jax.Array) -> tuple[jax.Array, ...]:
-        least = distance.finish(rows.minimum(sums, valid))
+        least = checkpoint_name(distance.finish(rows.minimum(sums, valid)), KEPT)
         return least, *rows.totals(lambda sums, *rest: weights(distance.finish(sums), *rest), sums, valid, least, rate)
 
     dtype = summing_dtype(x, filters)
