@@ -148,7 +148,8 @@ class Indexed(LookedUp):
             object.__setattr__(self, "index", _checked_table(self.index, self.size))
 
     def __repr__(self) -> str:
-        index = repr(self.index) if self._function else f"<table of shape {getattr(self.index, 'shape', None)}>"
+        function = f"<function {getattr(self.index, '__name__', type(self.index).__name__)}>"
+        index = function if self._function else f"<table of shape {getattr(self.index, 'shape', None)}>"
         return f"Indexed(index={index}, size={self.size})"
 
     def __eq__(self, other: object) -> bool:

@@ -20,7 +20,9 @@ def kernels():
     with plgpu.force_gpu_interpret_mode(
         plgpu.InterpretGPUParams(uninitialized_memory="nan", out_of_bounds_reads="raise")
     ):
+        jax.config.update("jax_disable_most_optimizations", True)  # Compiling the interpreter takes most of the time.
         yield
+        jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(params=["reference", "xla", "pallas"])
