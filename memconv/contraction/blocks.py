@@ -69,6 +69,7 @@ def in_blocks(run: Run, job: Sum, operands: Operands, positions: int) -> Sequenc
 
         return list(map(stored, totals, part.in_steps(run, Operands(inputs, operands.kernels, outputs))))
 
+    # The zeros wait for the operands. Else XLA fills every layer's totals at the start of a step, and holds them all.
     zero, operands = lax.optimization_barrier((jnp.zeros(()), operands))
     totals = [jnp.full(job.shape(operands), zero, dtype) for dtype in part.dtypes]
     totals = lax.fori_loop(0, -(-batch // examples) * row_blocks, step, totals)
