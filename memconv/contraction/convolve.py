@@ -57,7 +57,8 @@ def _terms(metric: Metric) -> _Terms:
     def kernel_gradients(inputs: Arrays, kernels: Arrays, outputs: Arrays) -> tuple[jax.Array, ...]:
         (x,), (t, *w), (g,) = inputs, kernels, outputs
         d = x - t
-        return (metric.template_slope(d, g), *(g * metric.value(d) for _ in w))
+        slope = metric.template_slope(d, g)
+        return (slope, *(slope * d for _ in w))
 
     return _Terms(output, input_gradient, kernel_gradients)
 

@@ -13,7 +13,8 @@ Slope = Callable[[jax.Array, jax.Array], jax.Array]
 @dataclasses.dataclass(frozen=True)
 class Metric:
     """φ and its derivatives. A slope gives `v · φ′(d) / factor`: taking `v` lets it use a cheaper operation than
-    a product, and the factor is applied once to each sum instead of once to each term."""
+    a product, and the factor is applied once to each sum instead of once to each term. With weights, φ must be
+    `|d| ** factor`: their gradient takes `v · φ(d)` as the slope times d."""
 
     name: str
     value: Callable[[jax.Array], jax.Array]

@@ -73,10 +73,11 @@ def _reader(view: View, plan: Plan) -> Reader:
     parts = {axis: plan.parts[axis] for axis in view.axes}
     axes, short = "".join(parts.values()), [axis for axis in parts if plan.length(axis) > plan.sizes[axis]]
     if window := view.window:
-        if parts["k"] == "u" and "i" not in parts["p"] and not (short or {"c", "m"} & set(axes)):
-            rest = axes.replace("u", "")
-            columns = [plan.spread(a.reshape(plan.shape(rest)), rest, plan.order) for a in view.columns(window)]
-            return lambda c, s: columns
+        u, rest = plan.sizes["u"], axes.replace("u", "").replace("s", "")
+        if "u" in parts["k"] and view.repeats(u) and "i" not in parts["p"] and not (short or set("cmq") & set(axes)):
+            return lambda c, s: [
+                plan.spread(a.reshape(plan.shape(rest)), rest, plan.order) for a in view.columns(window, u, s)
+            ]
     else:
         first, *_ = parts
         # Lanes must lie side by side, and a tile of a kernel must stay in cache while it is reused.

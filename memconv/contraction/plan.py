@@ -14,8 +14,8 @@ from jax import lax
 
 from memconv.contraction.views import View
 
-# Floats in a vector register, in an operand's tile, and in the sums of a pass.
-_VECTOR, _TILE, _PASS = 8, 2048, 2**20
+# Floats in a vector register, in an operand's tile, in the sums of a pass, and in those that need no shares.
+_VECTOR, _TILE, _PASS, _LONG_PASS = 8, 2048, 2**20, 2**16
 # Terms in a pass, usually and if that takes in a whole window, and shares without a loop. The program writes each out,
 # so a small job takes half the terms and compiles sooner.
 _TERMS, _WHOLE_WINDOW, _SHARES, _SMALL_JOB = 32, 80, 40, 2**23
@@ -40,10 +40,11 @@ class Plan:
             return _rounded_up(sizes[lanes], _VECTOR) / sizes[lanes] + 10 * gathered / terms
 
         lanes, longest = min(reversed(kept), key=cost), max(kept, key=sizes.__getitem__)
-        u = _terms_in_a_pass(sizes, summed, lanes, count)
+        u = _terms_in_a_pass(views, sizes, summed, lanes, count)
         # One operand streams from the L2 cache as fast as it is used. Two do not.
         vectors, streams = -(-sizes[lanes] // _VECTOR), sum({lanes, summed} <= set(view.axes) for view in views)
-        whole = streams < 2 and u * sizes[lanes] <= 16 * _TILE
+        # Nor do rows a large power of two apart, which compete for the same sets of the L1 cache.
+        whole = streams < 2 and u * sizes[lanes] <= 16 * _TILE and u * math.gcd(_VECTOR * vectors, 1024) <= 4 * _TILE
         i = _VECTOR * (vectors if whole else _fitting(vectors, _TILE // u // _VECTOR))
         parts = {axis: axis for axis in kept} | {summed: "squ", lanes: "mi"}
         sizes |= {"u": u, "m": -(-sizes[lanes] // i), "i": i}
@@ -54,6 +55,8 @@ class Plan:
         gathered = max(view.size for view in views if summed in view.axes) // passes
         at_once = passes <= _SHARES and passes * max(sums, gathered // 2) <= _PASS
         q = passes if at_once else _fitting(passes, min(_PASS // 2 // max(sums * r // rows, gathered), passes // 6))
+        if summed == "k" and sums >= _LONG_PASS and any(view.repeats(u) for view in views):
+            q = 1  # Shares would need a gather.
         sizes |= {"c": -(-rows // r), "r": r, "s": -(-passes // q), "q": q}
 
         def real(axes: str) -> str:
@@ -76,13 +79,15 @@ class Plan:
         return lax.broadcast_in_dim(lax.transpose(a, [axes.index(onto[i]) for i in places]), self.shape(onto), places)
 
 
-def _terms_in_a_pass(sizes: dict[str, int], summed: str, lanes: str, count: int) -> int:
-    """A pass that takes whole windows reads them in place, which pays where each entry meets few filters."""
+def _terms_in_a_pass(views: Sequence[View], sizes: dict[str, int], summed: str, lanes: str, count: int) -> int:
+    """A pass that takes whole windows, or equal parts of them, reads them in place."""
     small, length = math.prod(sizes.values()) < _SMALL_JOB, sizes[summed]
     if summed == "k" and not small and length <= _WHOLE_WINDOW and length * sizes[lanes] <= _TILE:
         return length
     most = _TERMS // (2 if count > 1 or small else 1)
-    return most if length % most == 0 else _fitting(length, most * 5 // 4)
+    near = sorted(range(most // 2, most * 3 // 2 + 1), key=lambda u: abs(u - most))
+    equal = [u for u in near if summed == "k" and any(view.repeats(u) for view in views)]
+    return next(iter(equal), most if length % most == 0 else _fitting(length, most * 5 // 4))
 
 
 def _rounded_up(n: int, multiple: int) -> int:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -64,17 +65,33 @@ class View:
         offsets = np.ravel(sum(np.ix_(*(stride * np.arange(count) for count, stride in self.axes[axis]))))
         return np.pad(offsets, (0, length - len(offsets)), constant_values=self.array.size).astype(np.int32)
 
-    def columns(self, window: Window) -> list[jax.Array]:
-        """The `(p, g)` array at each `k`, as slices that XLA reads in place."""
+    def repeats(self, terms: int) -> bool:
+        """Whether this is a view of windows, in which every `terms` entries along `k` lie as the first do."""
+        inner = 1
+        for count, _ in reversed(self.axes["k"] if self.window else []):
+            if terms % inner == 0 and count % (terms // inner) == 0:
+                return True
+            inner *= count
+        return False
+
+    def columns(self, window: Window, terms: int, turn: int | jax.Array) -> list[jax.Array]:
+        """The `(p, g)` arrays at the `terms` entries along `k` of pass number `turn`, as slices that XLA reads in place.
+
+        Each is a fixed shift of the input, cut at a place that all share. So its address costs one addition.
+        """
         x = self.array.reshape(*self.array.shape[:-1], window.groups, -1)
+        entries = np.indices((1, *window.shape, 1, x.shape[-1]), np.int32).reshape(x.ndim, -1).T
+        entries = (entries * np.int32((1, *window.dilation, 1, 1))).reshape(-1, terms, x.ndim)
         reach = [(n - 1) * stride + 1 for n, stride in zip(window.output_shape, window.strides, strict=True)]
-        starts = [
-            (0, *np.multiply(tap, window.dilation).tolist(), 0, c) for *tap, c in np.ndindex(*window.shape, x.shape[-1])
-        ]
         sizes, strides = (len(x), *reach, window.groups, 1), (1, *window.strides, 1, 1)
-        return [
-            lax.slice(x, start, np.add(start, sizes).tolist(), strides).reshape(-1, window.groups) for start in starts
-        ]
+        start = list(entries[0, 0] if len(entries) == 1 else written(jnp.unstack(jnp.asarray(entries[:, 0])[turn])))
+
+        def column(shift: np.ndarray) -> jax.Array:
+            shifted = lax.slice(x, shift.tolist(), (shift + entries[-1, 0] + sizes).tolist())
+            cut = lax.dynamic_slice(shifted, start, sizes, allow_negative_indices=False)
+            return lax.slice(cut, (0,) * x.ndim, sizes, strides).reshape(-1, window.groups)
+
+        return list(map(column, entries[0]))
 
     def gather(self, starts: jax.Array, run: int, *, fill: bool) -> jax.Array:
         """`run` entries from each of `starts`, in that order. With `fill`, those past the end are zeros."""

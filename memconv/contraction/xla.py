@@ -28,9 +28,10 @@ _WIDE = 8
 
 def run(job: Sum, operands: Operands, *, cpu: bool) -> Sequence[jax.Array]:
     window, channels, features = job.window, operands.inputs[0].shape[-1], operands.kernels[0].shape[-1]
-    # This form writes nothing for each window, but reads the outputs once for each tap.
+    # This form writes nothing for each window, but reads the outputs once for each tap, and transposes the kernels.
     reversible = job.onto == INPUTS and window.mode == "constant" and max(window.strides) == 1
-    if reversible and channels >= max(_WIDE, features // 4):
+    few_positions = operands.inputs[0].size < channels * features // window.groups
+    if reversible and features <= channels * (4 if channels >= _WIDE else 2) and not (cpu and few_positions):
         return run(*_reversed(job, operands), cpu=cpu)
     # Only a CPU reads windows where they lie, and even there the sum onto each window is written out.
     written = max(features, channels * (window.taps if job.onto == INPUTS or not cpu else math.prod(window.strides)))
