@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from memconv.cpu import threaded
 from memconv.linearity import is_linear
 from memconv.symmetry.base import as_array, widened
 
@@ -45,8 +46,6 @@ def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
     example = jax.tree.map(lambda leaf: leaf[0] if count else jnp.zeros_like(leaf, shape=leaf.shape[1:]), xs)
     # Tracing finds what the term closes over. `jax.closure_convert` would too, but its cache keeps those arrays alive.
     traced, like = jax.make_jaxpr(lambda x: jax.tree.map(_floating, term(x, *args)), return_shape=True)(example)
-    if count > 1 and is_linear(traced.jaxpr):
-        xs = jax.tree.map(lambda leaf: leaf.sum(0, keepdims=True), xs)
 
     # The loop sums a shared value's gradient in the type in which it receives the value.
     steps, shared = traced.jaxpr, [(widened(value), value.dtype) for value in traced.consts]
@@ -56,8 +55,14 @@ def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
         narrow = [value if value.dtype == dtype else value.astype(dtype) for value, dtype in shared]
         return [widened(value) for value in jax.core.eval_jaxpr(steps, narrow, *jax.tree.leaves(x))]
 
-    zeros = [widened(jnp.zeros_like(leaf)) for leaf in jax.tree.leaves(like)]
-    totals, _ = lax.scan(lambda totals, x: (jax.tree.map(jnp.add, totals, wide_term(x)), None), zeros, xs)
+    def add(totals: list[jax.Array], step: tuple[jax.Array, Any]) -> tuple[list[jax.Array], None]:
+        always = threaded(step[0]) >= 0  # But on all of a CPU's cores.
+        return [a + jnp.where(always, b, 0) for a, b in zip(totals, wide_term(step[1]), strict=True)], None
+
+    if count > 1 and is_linear(steps):
+        totals = wide_term(jax.tree.map(lambda leaf: leaf.sum(0), xs))
+    else:
+        totals, _ = lax.scan(add, [widened(jnp.zeros_like(a)) for a in jax.tree.leaves(like)], (jnp.arange(count), xs))
     total = jax.tree.unflatten(jax.tree.structure(like), totals)
     return jax.tree.map(lambda value, leaf: value.astype(leaf.dtype), total, like)
 
