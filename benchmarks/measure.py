@@ -65,6 +65,19 @@ def _least_time(run: Callable[[], Any], platform: str, first: float | None = Non
     return min(times), len(times)
 
 
+def is_worth_repeating(found: Measurement) -> bool:
+    return found.forward_backward is not None and found.forward_backward < _ONE_RUN_FROM_SECONDS
+
+
+def timed_again(program: Program, found: Measurement) -> Measurement:
+    """`found`, with the times of further runs taken in."""
+    both, runs = _least_time(program.forward_backward, program.platform)
+    least = {"forward_backward": min(both, found.forward_backward or both), "runs": runs + (found.runs or 0)}
+    if found.forward:
+        least["forward"] = min(found.forward, _least_time(program.forward, program.platform)[0])
+    return found.model_copy(update=least)
+
+
 def measure(program: Program, work: Work, expected: Samples | None, *, exact: bool = True) -> Measurement:
     """Times `program` if it gives `expected`, or if it is not meant to be `exact`.
 

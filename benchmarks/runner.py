@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from benchmarks import worker
 from benchmarks.cases import Case
 from benchmarks.contenders import Contender
-from benchmarks.measure import Samples
+from benchmarks.measure import Samples, is_worth_repeating
 from benchmarks.program import TooLargeError
 from benchmarks.results import CaseResult, Machine, Measurement
 from benchmarks.work import Step, least_bytes
@@ -19,6 +19,8 @@ Entry = tuple[Case, Sequence[Contender]]
 
 # A wave ends once it holds this many programs. Each waits in a process of its own, on a GPU with a CUDA context.
 _WAVE_PROGRAMS = {"cpu": 8, "gpu": 40}
+# A CPU's speed drifts, a shared one's most, so a case's contenders are timed in turns. On a GPU each frees its memory.
+_FURTHER_TURNS = {"cpu": 2, "gpu": 0}
 
 
 def waves(entries: Sequence[Entry], platform: str) -> Iterator[list[Entry]]:
@@ -81,7 +83,18 @@ class Runner:
                         if key in workers
                         else Measurement(status="not installed")
                     )
+                self._take_turns(result, {c.name: workers[case.name, c.name] for c in contenders if c.installed})
                 yield case, result
+
+    def _take_turns(self, result: CaseResult, processes: dict[str, worker.Worker]) -> None:
+        for name, process in list(processes.items()) * _FURTHER_TURNS[self.machine.platform]:
+            if is_worth_repeating(result.contenders[name]):
+                try:
+                    result.contenders[name] = process.call(worker.time_program_again, result.contenders[name])
+                except Exception as error:
+                    result.contenders[name] = _failure(error)
+        for process in processes.values():
+            process.shutdown()
 
     def _worker(self, contender: Contender) -> worker.Worker:
         if "torch" not in contender.needs:
@@ -111,9 +124,11 @@ class Runner:
             return _failure(RuntimeError(f"no reference to check against: {reference.exception()!r}"))
         expected = None if contender.role == "scale" else reference.result()
         try:
-            with process:
-                seconds = compiled.result()
-                measurement = process.call(worker.measure_program, case.work, expected, contender.role != "inexact")
+            seconds = compiled.result()
+            found = process.call(worker.measure_program, case.work, expected, contender.role != "inexact")
+            found.compile = seconds or None
         except Exception as error:  # Whatever one contender does, the others still run.
-            return _failure(error)
-        return measurement.model_copy(update={"compile": seconds or None})
+            found = _failure(error)
+        if not (_FURTHER_TURNS[self.machine.platform] and is_worth_repeating(found)):
+            process.shutdown()
+        return found

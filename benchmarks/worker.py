@@ -11,7 +11,7 @@ import jax
 
 from benchmarks import machine
 from benchmarks.contenders import REFERENCE, Contender
-from benchmarks.measure import Samples, measure, sampled
+from benchmarks.measure import Samples, measure, sampled, timed_again
 from benchmarks.program import Program
 from benchmarks.results import Machine, Measurement
 from benchmarks.work import Work
@@ -74,7 +74,11 @@ def compile_program(contender: Contender, work: Work, platform: str, most_bytes:
 
 
 def measure_program(work: Work, expected: Samples | None, exact: bool) -> Measurement:
-    return measure(_compiled.pop(), work, expected, exact=exact)
+    return measure(_compiled[-1], work, expected, exact=exact)
+
+
+def time_program_again(found: Measurement) -> Measurement:
+    return timed_again(_compiled[-1], found)
 
 
 def reference_samples(work: Work, most_bytes: float) -> Samples:

@@ -11,7 +11,7 @@ from benchmarks.cases import all_cases
 from benchmarks.contenders import CONTENDERS, formulas
 from benchmarks.contenders.jax_peers import JAX
 from benchmarks.contenders.jax_program import JaxProgram
-from benchmarks.measure import measure, sampled
+from benchmarks.measure import measure, sampled, timed_again
 from benchmarks.program import TooLargeError
 from benchmarks.work import Conv, inputs_of
 from benchmarks.worker import reference_samples
@@ -43,6 +43,15 @@ def test_a_right_contender_is_timed(expected):
     assert found.status == "ok"
     assert 0 < found.error < 1e-6
     assert min(found.forward, found.forward_backward, found.peak_bytes) > 0
+
+
+def test_a_further_turn_keeps_the_least_times(expected):
+    program = JaxProgram(LAYER, PLAIN)
+    found = measured(program, LAYER, expected).model_copy(update={"forward": 1e-12, "forward_backward": math.inf})
+    again = timed_again(program, found)
+    assert again.forward == 1e-12
+    assert math.isfinite(again.forward_backward)
+    assert again.runs > found.runs
 
 
 @pytest.mark.parametrize(
