@@ -18,6 +18,15 @@ def written(tree: Any) -> Any:
     return lax.optimization_barrier(tree)
 
 
+@jax.custom_jvp
+def cotangent_written(a: jax.Array) -> jax.Array:
+    """`a`, whose cotangent is `written`."""
+    return a
+
+
+cotangent_written.defjvps(lambda change, _, a: written(change))
+
+
 def threaded(index: jax.Array) -> jax.Array:
     """A loop's `index`, through a sort: jaxlib 0.12 runs a loop on one core unless it holds such a library call."""
     return lax.platform_dependent(index, cpu=lambda i: lax.sort(jnp.stack([i, i + 1]))[0], default=lambda i: i)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -184,11 +185,8 @@ def _joint(
 ) -> tuple[jax.Array, ...]:
     distance, window, filters = layer.distance, layer.window, layer.distance.filters(kernel)
 
-    def distances(window: Window, x: jax.Array, *_: jax.Array) -> jax.Array:
-        return distance.finish(distance.sums(window, x, filters)).astype(layer.dtype)
-
-    if layer.reduce is None and not distance.needs_pieces(filters):
-        return (distance(window, x, filters, layer.dtype),)
+    if layer.reduce is None:
+        return (_unreduced(layer, x, filters),)
 
     if lengths is None:
         x, counts = window.pad(x), jnp.full_like(x, window.output_shape[0], jnp.int32, x.shape[:1])
@@ -201,9 +199,32 @@ def _joint(
             return y.astype(layer.dtype), position
         case "mean":
             y = reductions.mean(distance, window, x, filters, counts)
-        case "softmin":
-            y = reductions.softmin(distance, window, x, filters, counts, temperature)
         case _:
-            pieces = map_pieces(distances, window, x, counts, distance.piece_positions(window, filters), round_up=False)
-            y = lax.collapse(pieces, 1, 3)[:, : window.output_shape[0]]
+            y = reductions.softmin(distance, window, x, filters, counts, temperature)
     return (y.astype(layer.dtype),)
+
+
+def _unreduced(layer: _Layer, x: jax.Array, filters: jax.Array) -> jax.Array:
+    distance, window = layer.distance, layer.window
+    if not distance.needs_pieces(filters):
+        return distance(window, x, filters, layer.dtype)
+
+    def piece(part: Window, x: jax.Array, _: jax.Array) -> jax.Array:
+        return distance.finish(distance.grouped_sums(part, x, filters)).astype(layer.dtype)
+
+    counts, positions = jnp.zeros_like(x, jnp.int32, x.shape[:1]), distance.piece_positions(window, filters)
+    pieces = map_pieces(piece, window.after_padding(), window.pad(x), counts, positions, round_up=False)
+    y = lax.collapse(pieces, 1, 3)[:, : math.prod(window.output_shape)]
+    y = y.reshape(len(x), *window.output_shape, filters.shape[-1])
+    if distance.normalize:
+        return y
+    return _with_derivative_of(y, distance(window, *lax.stop_gradient((x, filters)), layer.dtype))
+
+
+@jax.custom_jvp
+def _with_derivative_of(slow: jax.Array, same: jax.Array) -> jax.Array:
+    """The same values, computed in a faster way. Only the derivative of `slow` is ever run."""
+    return same
+
+
+_with_derivative_of.defjvps(lambda change, *_: change, None)

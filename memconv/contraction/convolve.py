@@ -30,6 +30,7 @@ class Convolution:
     backend: Backend
     dtype: jnp.dtype
     rooted: bool = False
+    fusable: bool = False
 
     def __call__(self, x: jax.Array, *kernels: jax.Array) -> jax.Array:
         """The layer on `x` of shape `(N, *spatial, C)`. `kernels` are the templates t, and the weights w if any."""
@@ -65,7 +66,8 @@ def _terms(metric: Metric) -> _Terms:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _fused(layer: Convolution, x: jax.Array, kernels: Arrays) -> jax.Array:
-    job = Sum(_terms(layer.metric).output, OUTPUTS, layer.window, (layer.dtype,), after=root if layer.rooted else None)
+    after = root if layer.rooted else None
+    job = Sum(_terms(layer.metric).output, OUTPUTS, layer.window, (layer.dtype,), after, layer.fusable)
     return contract(job, Operands((x,), tuple(kernels)), layer.backend)[0]
 
 

@@ -59,9 +59,9 @@ def root(sums: jax.Array) -> jax.Array:
     return jnp.sqrt(sums)
 
 
-root.defjvps(lambda change, _, sums: change * jnp.where(sums == 0, 0, 0.5 * lax.rsqrt(jnp.where(sums == 0, 1, sums))))
-
-
 def root_slope(g: jax.Array, roots: jax.Array) -> jax.Array:
-    """The same derivative times `g`, from the result."""
-    return jnp.where(roots == 0, 0, 0.5 * g / jnp.where(roots == 0, 1, roots))
+    """That derivative times `g`, from the result."""
+    return 0.5 * g / jnp.where(roots == 0, jnp.inf, roots)
+
+
+root.defjvps(lambda change, roots, _: root_slope(change, roots))

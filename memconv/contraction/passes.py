@@ -20,28 +20,35 @@ from memconv.cpu import paired, threaded, unpaired, written
 # The most additions that wait for one another.
 _CHAIN = 4
 
+Groups = Sequence[Sequence[View]]
 Index = int | jax.Array
 # From a chunk and a pass to what each of the pass's terms takes from one operand.
 Reader = Callable[[Index, Index], list[jax.Array]]
 
 
-def sum_in_passes(term: Term, count: int, groups: Sequence[Sequence[View]], summed: str, kept: str) -> list[jax.Array]:
-    """The `count` values of `term`, each summed over the axis `summed`. The results have the axes `kept`."""
-    plan = Plan.of([view for group in groups for view in group], count, summed, kept)
+def one_pass(plan: Plan, term: Term, groups: Groups) -> Callable[[Index, Index], list[jax.Array]]:
+    """From a chunk and a pass to the sums of its terms, `paired`, with the axes `plan.order`."""
     readers = [[_reader(view, plan) for view in group] for group in groups]
 
-    def one_pass(c: Index, s: Index) -> list[jax.Array]:
+    def sums(c: Index, s: Index) -> list[jax.Array]:
         operands = [[read(c, s) for read in group] for group in readers]
         terms = [term(*([a[u] for a in group] for group in operands)) for u in range(plan.sizes["u"])]
         return paired([_total(values) for values in zip(*terms, strict=True)])
 
+    return sums
+
+
+def sum_in_passes(plan: Plan, term: Term, count: int, groups: Groups, kept: str) -> list[jax.Array]:
+    """The `count` values of `term`, each summed over the axis that `plan` sums. The results have the axes `kept`."""
+    sums_of = one_pass(plan, term, groups)
+
     def one_chunk(c: Index) -> list[jax.Array]:
         def add(s: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            return list(map(jnp.add, sums, one_pass(c, threaded(s))))
+            return list(map(jnp.add, sums, sums_of(c, threaded(s))))
 
         shared = "q" in plan.order
         if plan.sizes["s"] == 1:
-            sums = written(one_pass(c, 0))
+            sums = written(sums_of(c, 0))
             return unpaired(written([_total(jnp.unstack(shares)) for shares in sums]) if shared else sums)
         zeros = paired([jnp.zeros(plan.shape(plan.order), groups[0][0].array.dtype)] * count)
         return [a.sum(0) if shared else a for a in unpaired(lax.fori_loop(0, plan.sizes["s"], add, zeros))]
@@ -74,7 +81,13 @@ def _reader(view: View, plan: Plan) -> Reader:
     axes, short = "".join(parts.values()), [axis for axis in parts if plan.length(axis) > plan.sizes[axis]]
     if window := view.window:
         u, rest = plan.sizes["u"], axes.replace("u", "").replace("s", "")
-        if "u" in parts["k"] and view.repeats(u) and "i" not in parts["p"] and not (short or set("cmq") & set(axes)):
+        aligned = "i" not in parts["p"] or plan.sizes["i"] == view.run("p")
+        if (
+            "u" in parts["k"]
+            and view.repeats(u)
+            and aligned
+            and not (short or set("cq") & set(axes) or "m" in parts["g"])
+        ):
             return lambda c, s: [
                 plan.spread(a.reshape(plan.shape(rest)), rest, plan.order) for a in view.columns(window, u, s)
             ]

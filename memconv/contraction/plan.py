@@ -26,6 +26,7 @@ class Plan:
     parts: dict[str, str]  # the parts into which each axis is cut, but for those of size 1
     sizes: dict[str, int]
     order: str  # the axes of a pass's sums
+    direct: bool = False  # one pass gives the sums in their own order, and copies no windows
 
     @classmethod
     def of(cls, views: Sequence[View], count: int, summed: str, kept: str) -> "Plan":
@@ -46,16 +47,22 @@ class Plan:
         # Nor do rows a large power of two apart, which compete for the same sets of the L1 cache.
         whole = streams < 2 and u * sizes[lanes] <= 16 * _TILE and u * math.gcd(_VECTOR * vectors, 1024) <= 4 * _TILE
         i = _VECTOR * (vectors if whole else _fitting(vectors, _TILE // u // _VECTOR))
+        in_place = [view for view in views if summed == "k" and view.repeats(u)]
+        # Windows that begin side by side overlap, and so stay in cache however many lanes they fill.
+        overlapping = [view.run("p") for view in in_place if lanes == "p" and view.run("p") >= _TERMS]
+        i = next(iter(overlapping), i)
         parts = {axis: axis for axis in kept} | {summed: "squ", lanes: "mi"}
         sizes |= {"u": u, "m": -(-sizes[lanes] // i), "i": i}
         sums = count * math.prod(sizes[part] for axis in kept for part in parts[axis])
 
         rows, passes = sizes[parts[longest][0]], -(-sizes[summed] // u)
-        r = _fitting(rows, rows * _PASS // sums)
+        last = lanes == "f" or (lanes == "g" and all(view.run("g") > 1 for view in views))
+        direct = last and (i, u) == (sizes[lanes], sizes[summed]) and summed == "k"
+        r = rows if direct else _fitting(rows, rows * _PASS // sums)
         gathered = max(view.size for view in views if summed in view.axes) // passes
         at_once = passes <= _SHARES and passes * max(sums, gathered // 2) <= _PASS
         q = passes if at_once else _fitting(passes, min(_PASS // 2 // max(sums * r // rows, gathered), passes // 6))
-        if summed == "k" and sums >= _LONG_PASS and any(view.repeats(u) for view in views):
+        if overlapping or (in_place and sums >= _LONG_PASS):
             q = 1  # Shares would need a gather.
         sizes |= {"c": -(-rows // r), "r": r, "s": -(-passes // q), "q": q}
 
@@ -64,7 +71,7 @@ class Plan:
 
         order = ("qm" + kept.replace(lanes, "") + "i").replace(parts[longest][0], "r")
         parts[longest] = "cr" + parts[longest][1:]
-        return cls({axis: real(cut) for axis, cut in parts.items()}, sizes, real(order))
+        return cls({axis: real(cut) for axis, cut in parts.items()}, sizes, real(order), direct)
 
     def shape(self, axes: str) -> list[int]:
         return [self.sizes[axis] for axis in axes]

@@ -33,6 +33,7 @@ class Sum:
     outputs are 0, as any gradient is: back ends fill their tiles that way.
 
     `after` is applied to each sum, a block at a time, so that the sums themselves are never held whole.
+    `fusable` lets a CPU compute them inside the loop that reads them: see `Distance.grouped_sums`.
     """
 
     term: Term
@@ -40,6 +41,7 @@ class Sum:
     window: Window
     dtypes: tuple[jnp.dtype, ...]
     after: Callable[[jax.Array], jax.Array] | None = None
+    fusable: bool = False
 
     def shape(self, operands: Operands) -> tuple[int, ...]:
         """The shape of each result."""

@@ -75,13 +75,13 @@ class View:
         return False
 
     def columns(self, window: Window, terms: int, turn: int | jax.Array) -> list[jax.Array]:
-        """The `(p, g)` arrays at the `terms` entries along `k` of pass number `turn`, as slices that XLA reads in place.
+        """The `(p, g)` arrays at the `terms` entries along `k` of pass `turn`, as slices that XLA reads in place.
 
         Each is a fixed shift of the input, cut at a place that all share. So its address costs one addition.
         """
         x = self.array.reshape(*self.array.shape[:-1], window.groups, -1)
-        entries = np.indices((1, *window.shape, 1, x.shape[-1]), np.int32).reshape(x.ndim, -1).T
-        entries = (entries * np.int32((1, *window.dilation, 1, 1))).reshape(-1, terms, x.ndim)
+        grid = np.indices((1, *window.shape, 1, x.shape[-1]), np.int32).reshape(x.ndim, -1).T
+        entries: np.ndarray = (grid * np.array((1, *window.dilation, 1, 1), np.int32)).reshape(-1, terms, x.ndim)
         reach = [(n - 1) * stride + 1 for n, stride in zip(window.output_shape, window.strides, strict=True)]
         sizes, strides = (len(x), *reach, window.groups, 1), (1, *window.strides, 1, 1)
         start = list(entries[0, 0] if len(entries) == 1 else written(jnp.unstack(jnp.asarray(entries[:, 0])[turn])))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,10 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from memconv.contraction.blocks import in_blocks
-from memconv.contraction.passes import sum_in_passes
+from memconv.contraction.passes import one_pass, sum_in_passes
 from memconv.contraction.patches import patches
+from memconv.contraction.plan import Plan
 from memconv.contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum, summing_dtype
 from memconv.contraction.views import View
+from memconv.cpu import unpaired, written
 
 _AXES = {INPUTS: "pgk", KERNELS: "kgf", OUTPUTS: "pgf"}
 _SUMMED = {INPUTS: "f", KERNELS: "p", OUTPUTS: "k"}
@@ -33,10 +36,12 @@ def run(job: Sum, operands: Operands, *, cpu: bool) -> Sequence[jax.Array]:
     few_positions = operands.inputs[0].size < channels * features // window.groups
     if reversible and features <= channels * (4 if channels >= _WIDE else 2) and not (cpu and few_positions):
         return run(*_reversed(job, operands), cpu=cpu)
+    if cpu and job.onto == OUTPUTS and _planned(job, operands)[0].direct:
+        return _in_one_loop(job, operands)
     # Only a CPU reads windows where they lie, and even there the sum onto each window is written out.
-    written = max(features, channels * (window.taps if job.onto == INPUTS or not cpu else math.prod(window.strides)))
+    width = max(features, channels * (window.taps if job.onto == INPUTS or not cpu else math.prod(window.strides)))
     # Each block reads all the kernels, so a block smaller than they are saves nothing.
-    positions = max(_CPU_BLOCK if cpu else _ACCELERATOR_BLOCK, operands.kernels[0].size) // written
+    positions = max(_CPU_BLOCK if cpu else _ACCELERATOR_BLOCK, operands.kernels[0].size) // width
     return in_blocks(
         functools.partial(_run_block, cpu=cpu), job, operands, min(positions, _POSITIONS) if cpu else positions
     )
@@ -62,14 +67,30 @@ def _reversed(job: Sum, operands: Operands) -> tuple[Sum, Operands]:
     )
 
 
+def _widened(operands: Operands) -> Operands:
+    return jax.tree.map(lambda a: a.astype(summing_dtype(operands)), operands)
+
+
+def _planned(job: Sum, operands: Operands) -> tuple[Plan, list[list[View]]]:
+    groups = [[View.of(kind, a, job.window) for a in group] for kind, group in enumerate(_widened(operands))]
+    return Plan.of(list(itertools.chain(*groups)), len(job.dtypes), _SUMMED[job.onto], _AXES[job.onto]), groups
+
+
+def _in_one_loop(job: Sum, operands: Operands) -> list[jax.Array]:
+    """Short windows need no blocks on a CPU: each result is written once, from where its window lies."""
+    plan, views = _planned(job, operands)
+    sums = unpaired(one_pass(plan, job.term, views)(0, 0))
+    sums = [(job.after(a) if job.after else a).astype(dtype) for a, dtype in zip(sums, job.dtypes, strict=True)]
+    return [a.reshape(job.shape(operands)) for a in (sums if job.fusable else written(sums))]
+
+
 def _run_block(job: Sum, operands: Operands, *, cpu: bool) -> list[jax.Array]:
     dtype, shape = summing_dtype(operands), job.shape(operands)
-    operands = jax.tree.map(lambda a: a.astype(dtype), operands)
     if cpu:
-        views = [[View.of(kind, a, job.window) for a in group] for kind, group in enumerate(operands)]
-        sums = sum_in_passes(job.term, len(job.dtypes), views, _SUMMED[job.onto], _AXES[job.onto])
+        plan, views = _planned(job, operands)
+        sums = sum_in_passes(plan, job.term, len(job.dtypes), views, _AXES[job.onto])
     else:
-        sums = _sum_at_once(job, operands)
+        sums = _sum_at_once(job, _widened(operands))
     if job.onto == INPUTS:
         fold = jax.linear_transpose(lambda x: patches(x, job.window).ravel(), jax.ShapeDtypeStruct(shape, dtype))
         sums = [fold(total.ravel())[0] for total in sums]

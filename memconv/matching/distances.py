@@ -12,11 +12,12 @@ from memconv.contraction.convolve import Convolution
 from memconv.contraction.metrics import Metric, root
 from memconv.contraction.patches import patches
 from memconv.contraction.sums import summing_dtype
+from memconv.cpu import cotangent_written
 from memconv.window import Window
 
 # Elements in the largest array that a piece makes.
 _CPU_PIECE, _ACCELERATOR_PIECE = 2**20, 2**21
-_SHORT_WINDOW = 32
+_SHORT_WINDOW, _FEWEST_LANES = 32, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,22 +35,31 @@ class Distance:
         return self.backend.implementation == "reference"
 
     def filters(self, kernel: jax.Array) -> jax.Array:
-        """`kernel` as `sums` and `between` take it."""
+        """`kernel` as `grouped_sums` and `between` take it."""
         if not self.normalize:
             return kernel
         return z_normalized(kernel.reshape(-1, *kernel.shape[-2:]), 0).reshape(kernel.shape)
 
-    def sums(self, window: Window, x: jax.Array, filters: jax.Array) -> jax.Array:
-        """The distances before the root, in float32 or wider."""
-        return dataclasses.replace(self, rooted=False)(window, x, filters, summing_dtype(x, filters))
+    def grouped_sums(self, window: Window, x: jax.Array, filters: jax.Array) -> jax.Array:
+        """The distances before the root, in float32 or wider: `(N, positions, 1, F)`, or with F split into groups.
 
-    def __call__(self, window: Window, x: jax.Array, filters: jax.Array, dtype: jnp.dtype) -> jax.Array:
+        A CPU computes those of short windows inside the elementwise loop that reads them, and never writes them.
+        That loop stays vectorised only if it has the same axes as theirs, and ends before they are reshaped.
+        """
+        fusable = filters.shape[-1] // window.groups >= _FEWEST_LANES and not self.normalize
+        sums = dataclasses.replace(self, rooted=False)(window, x, filters, summing_dtype(x, filters), fusable)
+        groups = window.groups if fusable else 1
+        return cotangent_written(sums.reshape(len(x), math.prod(window.output_shape), groups, sums.shape[-1] // groups))
+
+    def __call__(
+        self, window: Window, x: jax.Array, filters: jax.Array, dtype: jnp.dtype, fusable: bool = False
+    ) -> jax.Array:
         """`(N, *positions, F)`. With `normalize`, this writes out every window of `x`."""
         if self.normalize:
             x = lax.collapse(z_normalized(patches(x, window), -2), window.rank + 1)
             filters = filters.reshape(*(1,) * window.rank, -1, filters.shape[-1])
             window = Window.of(x.shape, filters.shape, feature_group_count=window.groups)
-        return Convolution(self.metric, window, self.backend, dtype, self.rooted)(x, filters)
+        return Convolution(self.metric, window, self.backend, dtype, self.rooted, fusable)(x, filters)
 
     def finish(self, sums: jax.Array) -> jax.Array:
         return root(sums) if self.rooted else sums

@@ -14,6 +14,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from memconv.contraction.sums import summing_dtype
+from memconv.cpu import written
 from memconv.matching import rows
 from memconv.matching.distances import Distance
 from memconv.matching.pieces import KEPT, map_pieces
@@ -29,12 +30,13 @@ def _summaries(
     filters: jax.Array,
     counts: jax.Array,
 ) -> Any:
-    """`summarise(sums, valid)` of each piece, where `sums` is `(examples, positions, F)`."""
+    """`summarise(sums, valid)` of each piece, where `sums` is `(examples, positions, groups, F // groups)`."""
 
     def piece(part: Window, x: jax.Array, counts: jax.Array) -> Any:
-        sums = lax.collapse(distance.sums(part, x, filters), 1, -1)
-        index = lax.broadcasted_iota(jnp.int32, (1, sums.shape[1], 1), 1)
-        return summarise(sums, index < counts[:, None, None] * math.prod(part.output_shape[1:]))
+        sums = distance.grouped_sums(part, x, filters)
+        index = lax.broadcasted_iota(jnp.int32, (1, sums.shape[1], 1, 1), 1)
+        summary = summarise(sums, index < counts[:, None, None, None] * math.prod(part.output_shape[1:]))
+        return jax.tree.map(lambda a: lax.collapse(a, 1), summary)
 
     if distance.plain:
         return jax.tree.map(lambda a: a[:, None], piece(window, x, counts))
@@ -66,6 +68,7 @@ def softmin(
         return weight, weight * excess
 
     def summarise(sums: jax.Array, valid: jax.Array) -> tuple[jax.Array, ...]:
+        sums = written(sums)
         least = checkpoint_name(distance.finish(rows.minimum(sums, valid)), KEPT)
         return least, *rows.totals(lambda sums, *rest: weights(distance.finish(sums), *rest), sums, valid, least, rate)
 
@@ -85,7 +88,7 @@ def best(
     """The least distance and its first position. The search has no gradient; the winners are measured again."""
 
     def summarise(sums: jax.Array, valid: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        least, first = rows.first_minimum(sums, valid)
+        least, first = rows.first_minimum(written(sums), valid)
         return least, first, jnp.full_like(first, sums.shape[1])
 
     leasts, firsts, sizes = _summaries(summarise, distance, window, *lax.stop_gradient((x, filters)), counts)

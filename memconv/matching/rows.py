@@ -1,4 +1,4 @@
-"""Reductions over axis 1 of `(examples, positions, F)`.
+"""Reductions over axis 1 of `(examples, positions, groups, F // groups)`.
 
 On a CPU, XLA writes out whatever it reduces. These read their argument once, and leave it a few times less.
 """
@@ -40,7 +40,7 @@ def first_minimum(a: jax.Array, valid: jax.Array) -> tuple[jax.Array, jax.Array]
     run = min(_MINIMUM_RUN, a.shape[1])
     best = _by_runs(jnp.minimum, _or_infinity, (a, valid), run).argmin(1).astype(jnp.int32)
     start = jnp.minimum(best * run, a.shape[1] - run)
-    index = start[:, None] + lax.broadcasted_iota(jnp.int32, (1, run, 1), 1)
+    index = start[:, None] + lax.broadcasted_iota(jnp.int32, (1, run, 1, 1), 1)
     a = _or_infinity(*(jnp.take_along_axis(b, index, 1, mode="promise_in_bounds") for b in (a, valid)))
     return a.min(1), start + a.argmin(1).astype(jnp.int32)
 

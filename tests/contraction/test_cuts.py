@@ -18,7 +18,7 @@ from memconv.matching import distances, pieces, winners
 def tiny_limits(monkeypatch):
     for module, limits in {
         xla: {"_CPU_BLOCK": 64, "_ACCELERATOR_BLOCK": 64, "_WIDE": 1},
-        plan: {"_TERMS": 4, "_SHARES": 2, "_PASS": 32, "_TILE": 16},
+        plan: {"_TERMS": 4, "_SHARES": 2, "_PASS": 32, "_LONG_PASS": 1, "_TILE": 16},
         pallas: {"_SMALLEST_COPY": 24, "_LARGEST_COPY": 24},
         winners: {"_PIECE": 16},
         pieces: {"_ROUND": 2},
@@ -76,11 +76,24 @@ def test_pieces(tiny_limits, seed):
         ((4, 5, 5, 16), (1, 1, 16, 8), {}),
         ((2, 33, 2), (15, 2, 3), {"strides": 16, "padding": "VALID"}),
         ((24, 26, 25, 8), (3, 3, 8, 8), {}),
+        ((4, 40, 33, 16), (2, 3, 16, 64), {"strides": (2, 1), "kernel_dilation": (1, 2)}),
+        ((2, 40, 30, 32), (3, 2, 16, 32), {"feature_group_count": 2, "padding": "CIRCULAR"}),
+        ((3, 300, 1), (60, 1, 1), {"kernel_dilation": 2}),
+        ((2, 9, 70, 1), (4, 12, 1, 2), {"strides": (2, 1)}),
     ],
 )
 def test_long_windows_and_wide_layers(x_shape, shape, options):
     args = normal(np.random.default_rng(0), x_shape, shape, shape)
     assert_matches(partial(memconv.similarity_conv, **options), oracle.similarity(*args, **options), *args)
+
+
+@pytest.mark.parametrize("reduce", [None, "min", "mean", "softmin"])
+def test_short_windows_summed_inside_the_loop_that_reads_them(monkeypatch, reduce):
+    monkeypatch.setattr(distances, "_CPU_PIECE", 64 * 30)
+    x, kernel = normal(np.random.default_rng(0), (2, 70, 2), (5, 2, 32))
+    kernel[..., 0] = x[0, 3:8]  # A distance of 0.
+    options = {"reduce": reduce, "per_channel": True}
+    assert_matches(partial(memconv.distance_conv, **options), oracle.distance(x, kernel, **options), x, kernel)
 
 
 def test_adding_in_order_is_a_scatter_add():
