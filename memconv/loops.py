@@ -50,17 +50,17 @@ def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
     # The loop sums a shared value's gradient in the type in which it receives the value.
     steps, shared = traced.jaxpr, [(widened(value), value.dtype) for value in traced.consts]
 
-    @jax.checkpoint
     def wide_term(x: Any) -> list[jax.Array]:
         narrow = [value if value.dtype == dtype else value.astype(dtype) for value, dtype in shared]
         return [widened(value) for value in jax.core.eval_jaxpr(steps, narrow, *jax.tree.leaves(x))]
 
     def add(totals: list[jax.Array], step: tuple[jax.Array, Any]) -> tuple[list[jax.Array], None]:
         always = threaded(step[0]) >= 0  # But on all of a CPU's cores.
-        return [a + jnp.where(always, b, 0) for a, b in zip(totals, wide_term(step[1]), strict=True)], None
+        values = jax.checkpoint(wide_term, prevent_cse=False)(step[1])  # A loop needs no barrier, which slows it.
+        return [a + jnp.where(always, b, 0) for a, b in zip(totals, values, strict=True)], None
 
     if count > 1 and is_linear(steps):
-        totals = wide_term(jax.tree.map(lambda leaf: leaf.sum(0), xs))
+        totals = jax.checkpoint(wide_term)(jax.tree.map(lambda leaf: leaf.sum(0), xs))
     else:
         totals, _ = lax.scan(add, [widened(jnp.zeros_like(a)) for a in jax.tree.leaves(like)], (jnp.arange(count), xs))
     total = jax.tree.unflatten(jax.tree.structure(like), totals)
