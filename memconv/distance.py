@@ -210,7 +210,7 @@ def _unreduced(layer: _Layer, x: jax.Array, filters: jax.Array) -> jax.Array:
         return distance(window, x, filters, layer.dtype)
 
     def piece(part: Window, x: jax.Array, _: jax.Array) -> jax.Array:
-        return distance.finish(distance.grouped_sums(part, x, filters)).astype(layer.dtype)
+        return distance.finish(distance.grouped_sums(part, x, filters, read_once=True)).astype(layer.dtype)
 
     counts, positions = jnp.zeros_like(x, jnp.int32, x.shape[:1]), distance.piece_positions(window, filters)
     pieces = map_pieces(piece, window.after_padding(), window.pad(x), counts, positions, round_up=False)

@@ -40,16 +40,18 @@ class Distance:
             return kernel
         return z_normalized(kernel.reshape(-1, *kernel.shape[-2:]), 0).reshape(kernel.shape)
 
-    def grouped_sums(self, window: Window, x: jax.Array, filters: jax.Array) -> jax.Array:
+    def grouped_sums(self, window: Window, x: jax.Array, filters: jax.Array, read_once: bool) -> jax.Array:
         """The distances before the root, in float32 or wider: `(N, positions, 1, F)`, or with F split into groups.
 
-        A CPU computes those of short windows inside the elementwise loop that reads them, and never writes them.
+        If one elementwise loop reads those of short windows, a CPU computes them inside it and never writes them.
         That loop stays vectorised only if it has the same axes as theirs, and ends before they are reshaped.
         """
-        fusable = filters.shape[-1] // window.groups >= _FEWEST_LANES and not self.normalize
+        wide = filters.shape[-1] // window.groups >= _FEWEST_LANES
+        fusable = read_once and wide and self.for_cpu and not self.normalize
         sums = dataclasses.replace(self, rooted=False)(window, x, filters, summing_dtype(x, filters), fusable)
         groups = window.groups if fusable else 1
-        return cotangent_written(sums.reshape(len(x), math.prod(window.output_shape), groups, sums.shape[-1] // groups))
+        sums = sums.reshape(len(x), math.prod(window.output_shape), groups, sums.shape[-1] // groups)
+        return cotangent_written(sums) if fusable else sums
 
     def __call__(
         self, window: Window, x: jax.Array, filters: jax.Array, dtype: jnp.dtype, fusable: bool = False

@@ -14,7 +14,6 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from memconv.contraction.sums import summing_dtype
-from memconv.cpu import written
 from memconv.matching import rows
 from memconv.matching.distances import Distance
 from memconv.matching.pieces import KEPT, map_pieces
@@ -29,11 +28,13 @@ def _summaries(
     x: jax.Array,
     filters: jax.Array,
     counts: jax.Array,
+    *,
+    read_once: bool = False,
 ) -> Any:
     """`summarise(sums, valid)` of each piece, where `sums` is `(examples, positions, groups, F // groups)`."""
 
     def piece(part: Window, x: jax.Array, counts: jax.Array) -> Any:
-        sums = distance.grouped_sums(part, x, filters)
+        sums = distance.grouped_sums(part, x, filters, read_once)
         index = lax.broadcasted_iota(jnp.int32, (1, sums.shape[1], 1, 1), 1)
         summary = summarise(sums, index < counts[:, None, None, None] * math.prod(part.output_shape[1:]))
         return jax.tree.map(lambda a: lax.collapse(a, 1), summary)
@@ -51,7 +52,7 @@ def mean(distance: Distance, window: Window, x: jax.Array, filters: jax.Array, c
     def summarise(sums: jax.Array, valid: jax.Array) -> jax.Array:
         return rows.totals(lambda sums, valid: [jnp.where(valid, distance.finish(sums), 0)], sums, valid)[0]
 
-    totals = _summaries(summarise, distance, window, x, filters, counts).sum(1)
+    totals = _summaries(summarise, distance, window, x, filters, counts, read_once=True).sum(1)
     positions = jnp.maximum(counts[:, None], 1).astype(totals.dtype) * math.prod(window.output_shape[1:])
     return _or_infinity(totals / positions, counts)
 
@@ -68,7 +69,6 @@ def softmin(
         return weight, weight * excess
 
     def summarise(sums: jax.Array, valid: jax.Array) -> tuple[jax.Array, ...]:
-        sums = written(sums)
         least = checkpoint_name(distance.finish(rows.minimum(sums, valid)), KEPT)
         return least, *rows.totals(lambda sums, *rest: weights(distance.finish(sums), *rest), sums, valid, least, rate)
 
@@ -88,7 +88,7 @@ def best(
     """The least distance and its first position. The search has no gradient; the winners are measured again."""
 
     def summarise(sums: jax.Array, valid: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        least, first = rows.first_minimum(written(sums), valid)
+        least, first = rows.first_minimum(sums, valid)
         return least, first, jnp.full_like(first, sums.shape[1])
 
     leasts, firsts, sizes = _summaries(summarise, distance, window, *lax.stop_gradient((x, filters)), counts)
