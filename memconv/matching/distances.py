@@ -12,7 +12,7 @@ from memconv.contraction.convolve import Convolution
 from memconv.contraction.metrics import Metric, root
 from memconv.contraction.patches import patches
 from memconv.contraction.sums import summing_dtype
-from memconv.cpu import cotangent_written
+from memconv.cpu import cotangent_written, written
 from memconv.window import Window
 
 # Elements in the largest array that a piece makes.
@@ -58,7 +58,7 @@ class Distance:
     ) -> jax.Array:
         """`(N, *positions, F)`. With `normalize`, this writes out every window of `x`."""
         if self.normalize:
-            x = lax.collapse(z_normalized(patches(x, window), -2), window.rank + 1)
+            x = _normalized_windows(x, window)
             filters = filters.reshape(*(1,) * window.rank, -1, filters.shape[-1])
             window = Window.of(x.shape, filters.shape, feature_group_count=window.groups)
         return Convolution(self.metric, window, self.backend, dtype, self.rooted, fusable)(x, filters)
@@ -83,6 +83,13 @@ class Distance:
         are written out. A root's gradient is as large as the map, and a CPU recomputes short windows for less."""
         short = math.prod(filters.shape[:-1]) <= _SHORT_WINDOW
         return not self.plain and (self.normalize or (self.rooted and self.for_cpu and short))
+
+
+def _normalized_windows(x: jax.Array, window: Window) -> jax.Array:
+    """`(N, *positions, groups × taps × channels)`. XLA reduces several times faster with a long axis after the taps."""
+    windows = jnp.moveaxis(patches(x, window), -2, 1)
+    windows = written(z_normalized(lax.collapse(written(windows), 2), 1)).reshape(windows.shape)
+    return lax.collapse(jnp.moveaxis(windows, 1, -2), window.rank + 1)
 
 
 def z_normalized(a: jax.Array, axis: int) -> jax.Array:
