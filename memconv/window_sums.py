@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from memconv.cpu import threaded
 from memconv.window import Window
 
 Arrays = list[jax.Array]
@@ -81,7 +82,7 @@ def _by_blocks(
         return [value.sum(within) for value in values]
 
     def add(sums: Arrays, step: jax.Array) -> tuple[Arrays, None]:
-        return jax.tree.map(jnp.add, sums, block_sums(step)), None
+        return jax.tree.map(jnp.add, sums, block_sums(threaded(step) if max(steps) > 1 else step)), None
 
     zeros = [jnp.zeros_like(args[0]) for _ in jax.eval_shape(block_sums, 0)]
     return lax.scan(add, zeros, jnp.arange(math.prod(steps)))[0]
