@@ -120,7 +120,7 @@ def correlate(
         return fitted(a, [max(a.size, reach)])
 
     def body(block: Arrays, tables: Sequence[Ref], *refs: Sequence[Ref]) -> None:
-        (first_lines_gmem, offsets_gmem), (moving_gmem, kernels_gmem, fixed_gmem, results_gmem) = tables, refs
+        (offsets_gmem, *phase_starts_gmem), (moving_gmem, kernels_gmem, fixed_gmem, results_gmem) = tables, refs
         phase, group, run, row_tile, column_tile = block
         rows, across = skeleton.span(row_tile, height, length), skeleton.span(column_tile, width, padded_columns)
         start = group * group_pitch + runs.start(run) + rows.start
@@ -134,13 +134,13 @@ def correlate(
                 [ref.at[group, i, j, across] for ref in kernels_gmem],
             )
 
-        bounds = (0, len(lines.tap)) if taps.phases == 1 else (first_lines_gmem[phase], first_lines_gmem[phase + 1])
+        bounds = next(((ref[phase], ref[phase + 1]) for ref in phase_starts_gmem), (0, len(lines.tap)))
         sums = skeleton.accumulate(tile, lambda x, k: term(x, k, resident), len(dtypes), bounds, lines.steps, line)
         for ref, total in zip(results_gmem, sums, strict=True):
             skeleton.store_tile(ref.at[here], total)
 
     operands = [
-        [jnp.asarray(table, jnp.int32) for table in (first_lines, lines.offset[:, 0])],
+        [jnp.asarray(table, jnp.int32) for table in (lines.offset[:, 0], *[first_lines] * (taps.phases > 1))],
         [flat(a) for a in moving],
         [fitted(lines.arranged(a), (groups, *lines.tap.shape, padded_columns)) for a in kernels],
         [fitted(runs.cut(a), shape) for a in fixed],

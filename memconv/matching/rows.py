@@ -36,13 +36,25 @@ def minimum(a: jax.Array, valid: jax.Array) -> jax.Array:
 
 
 def first_minimum(a: jax.Array, valid: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The least valid entry, or a NaN, and its first position. Only the run that holds it is searched for that."""
+    """The least valid entry, or a NaN, and its first position."""
+    return lax.platform_dependent(a, valid, cpu=_first_minimum_by_runs, default=_first_minimum_at_once)
+
+
+def _first_minimum_at_once(a: jax.Array, valid: jax.Array) -> tuple[jax.Array, jax.Array]:
+    a = _or_infinity(a, valid)
+    return a.min(1), a.argmin(1).astype(jnp.int32)
+
+
+def _first_minimum_by_runs(a: jax.Array, valid: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Only the run that holds the minimum is searched for its position."""
     run = min(_MINIMUM_RUN, a.shape[1])
     best = _by_runs(jnp.minimum, _or_infinity, (a, valid), run).argmin(1).astype(jnp.int32)
     start = jnp.minimum(best * run, a.shape[1] - run)
     index = start[:, None] + lax.broadcasted_iota(jnp.int32, (1, run, 1, 1), 1)
-    a = _or_infinity(*(jnp.take_along_axis(b, index, 1, mode="promise_in_bounds") for b in (a, valid)))
-    return a.min(1), start + a.argmin(1).astype(jnp.int32)
+    least, first = _first_minimum_at_once(
+        *(jnp.take_along_axis(b, index, 1, mode="promise_in_bounds") for b in (a, valid))
+    )
+    return least, start + first
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
