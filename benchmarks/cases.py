@@ -105,7 +105,7 @@ def _tied_weights() -> Iterator[Case]:
     table, dense = "Tied weights and the loop", Dense(128, 2048)
     entries, bank = dense.features**2, Conv("ordinary", 32, (8, 8), 256, (3, 3), 256)
     mirror = Tied(symmetry.Mirror((0, 1)), Dense(128, 4096))
-    yield Case("tied-mirror", table, mirror, (targets.MIRROR_OVER_DENSE, targets.STRUCTURED))
+    yield Case("tied-mirror", table, mirror, (targets.MIRROR_OVER_DENSE, *targets.STRUCTURED))
     structured = {
         "transpose": Tied(symmetry.Transpose(), dense),
         "circulant": Tied(symmetry.Circulant(), dense),
@@ -119,8 +119,8 @@ def _tied_weights() -> Iterator[Case]:
         "indexed-distinct": entries,
         "indexed-one-value": 1,
     }
-    yield from (Case(f"tied-{name}", table, work, (targets.STRUCTURED,)) for name, work in structured.items())
-    yield from (Case(f"tied-{name}", table, Tied(s, dense), (targets.LOOKED_UP,)) for name, s in looked_up.items())
+    yield from (Case(f"tied-{name}", table, work, targets.STRUCTURED) for name, work in structured.items())
+    yield from (Case(f"tied-{name}", table, Tied(s, dense), targets.LOOKED_UP) for name, s in looked_up.items())
     yield Case("loop", table, Loop(30, 10, 1024))
     yield Case("loop-tanh", table, Loop(30, 10, 1024, tanh=True))
 

@@ -70,8 +70,9 @@ FIRST_STEP = Target("First step of ResNet-18", "time, compile included", _first_
 SIMILARITY_OVER_PLAIN = _over("Similarity layer", "jax-plain", "the jitted plain formula", 20, ("cpu",))
 DISTANCE_OVER_PLAIN = _over("Per-channel distance", "jax-plain", "the jitted plain formula", 10, ("cpu",))
 MIRROR_OVER_DENSE = _over("Mirror((0, 1))", "ordinary", "an ordinary dense layer", 2)
-STRUCTURED = Target("Structured symmetries", "time over plain U[B]", _time_over_plain, 1, ("jax-plain",), at_most=True)
-LOOKED_UP = dataclasses.replace(STRUCTURED, work="Indexed and Hashed", bound=1.5)
+_STRUCTURED = Target("Structured symmetries", "time over plain U[B]", _time_over_plain, 1, ("jax-plain",), at_most=True)
+_LOOKED_UP = dataclasses.replace(_STRUCTURED, work="Indexed and Hashed", bound=1.5)
+STRUCTURED, LOOKED_UP = (_STRUCTURED, NEVER_BEHIND), (_LOOKED_UP, NEVER_BEHIND)
 
 TARGETS = (
     STEP,
@@ -83,6 +84,6 @@ TARGETS = (
     SIMILARITY_OVER_PLAIN,
     DISTANCE_OVER_PLAIN,
     MIRROR_OVER_DENSE,
-    STRUCTURED,
-    LOOKED_UP,
+    _STRUCTURED,
+    _LOOKED_UP,
 )
