@@ -49,7 +49,8 @@ def in_blocks(run: Run, job: Sum, operands: Operands, positions: int) -> Sequenc
         return lax.dynamic_slice(a, start, (examples, length, *a.shape[2:]), allow_negative_indices=False)
 
     def step(index: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-        index = threaded(index)
+        # Else XLA moves each term's slice of a kernel out of this loop, and a CPU does not vectorise so many arrays.
+        index, kernels = lax.optimization_barrier((threaded(index), operands.kernels))
         # The last block along an axis moves back to fit, and so repeats positions of the one before it.
         wanted = index // row_blocks * examples, index % row_blocks * rows
         example, row = jnp.minimum(wanted[0], batch - examples), jnp.minimum(wanted[1], height - rows)
@@ -67,7 +68,7 @@ def in_blocks(run: Run, job: Sum, operands: Operands, positions: int) -> Sequenc
             block = block + cut(total, starts[job.onto], block.shape[1]) if adds else block
             return lax.dynamic_update_slice(total, block, starts[job.onto], allow_negative_indices=False)
 
-        return list(map(stored, totals, part.in_steps(run, Operands(inputs, operands.kernels, outputs))))
+        return list(map(stored, totals, part.in_steps(run, Operands(inputs, kernels, outputs))))
 
     # The zeros wait for the operands. Else XLA fills every layer's totals at the start of a step, and holds them all.
     zero, operands = lax.optimization_barrier((jnp.zeros(()), operands))

@@ -94,7 +94,8 @@ def _reader(view: View, plan: Plan) -> Reader:
     else:
         first, *_ = parts
         # Lanes must lie side by side, and a tile of a kernel must stay in cache while it is reused.
-        needs_packing = "i" in axes[:-1] or (first == "k" and "m" in axes)
+        tiled = "i" in axes and plan.sizes["m"] > 1
+        needs_packing = "i" in axes[:-1] or (tiled and ("u" in axes or (first == "k" and "m" in axes)))
         if not ({"c", "s"} & set(axes) or needs_packing) and short in ([], [first]):
             rows = view.array.reshape(plan.sizes[first], -1)
             whole = written(jnp.pad(rows, [(0, plan.length(first) - len(rows)), (0, 0)])).reshape(plan.shape(axes))

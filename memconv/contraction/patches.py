@@ -7,7 +7,7 @@ from jax import lax
 from memconv.window import Window
 
 # Up to this many taps along an axis are cut out one by one; more would be slow to compile.
-_MOST_SLICES = 12
+MOST_SLICES = 12
 
 
 def patches(x: jax.Array, window: Window) -> jax.Array:
@@ -29,7 +29,7 @@ def _unfold(x: jax.Array, axis: int, tap_axis: int, count: int, stride: int, tap
         widths = [(0, count * stride - n if i == axis else 0, 0) for i, n in enumerate(x.shape)]
         x = lax.pad(x, jnp.zeros((), x.dtype), widths).reshape(*x.shape[:axis], count, stride, *x.shape[axis + 1 :])
         return jnp.moveaxis(lax.slice_in_dim(x, 0, span, dilation, axis + 1), axis + 1, tap_axis)
-    if taps <= _MOST_SLICES:
+    if taps <= MOST_SLICES:
         starts = range(0, taps * dilation, dilation)
         cuts = [lax.slice_in_dim(x, start, start + (count - 1) * stride + 1, stride, axis) for start in starts]
         return jnp.stack(cuts, tap_axis)

@@ -35,10 +35,14 @@ class Plan:
         terms = math.prod(sizes.values())
 
         def cost(lanes: str) -> float:
-            """Of one term: for lanes left empty, and for operands that are gathered an entry at a time."""
+            """Of one term: for lanes left empty, for rows of a single vector, and for entries gathered singly."""
             scattered = [view for view in views if lanes in view.axes and view.run(lanes) < _VECTOR]
             gathered = sum(view.size for view in scattered)
-            return _rounded_up(sizes[lanes], _VECTOR) / sizes[lanes] + 10 * gathered / terms
+            return (
+                _rounded_up(sizes[lanes], _VECTOR) / sizes[lanes]
+                + (sizes[lanes] <= _VECTOR) / 4
+                + 10 * gathered / terms
+            )
 
         lanes, longest = min(reversed(kept), key=cost), max(kept, key=sizes.__getitem__)
         u = _terms_in_a_pass(views, sizes, summed, lanes, count)

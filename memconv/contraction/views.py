@@ -99,3 +99,11 @@ class View:
         dimensions = lax.GatherDimensionNumbers((starts.ndim,) if run > 1 else (), () if run > 1 else (0,), (0,))
         mode = "fill" if fill else "clip"
         return lax.gather(self.array.ravel(), starts[..., None], dimensions, (run,), mode=mode, fill_value=0)
+
+
+def gathered_windows(x: jax.Array, window: Window) -> jax.Array:
+    """The entries of `patches(x, window)`, by one gather."""
+    view = View.of(INPUTS, x, window)
+    p, g, k = (view.offsets(axis, view.length(axis)) for axis in "pgk")
+    run = view.run("k")
+    return view.gather(jnp.asarray(p[:, None]) + (g[:, None] + k[::run]).reshape(1, -1), run, fill=False)

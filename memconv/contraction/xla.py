@@ -12,10 +12,10 @@ from jax import lax
 
 from memconv.contraction.blocks import in_blocks
 from memconv.contraction.passes import one_pass, sum_in_passes
-from memconv.contraction.patches import patches
+from memconv.contraction.patches import MOST_SLICES, patches
 from memconv.contraction.plan import Plan
 from memconv.contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum, summing_dtype
-from memconv.contraction.views import View
+from memconv.contraction.views import View, gathered_windows
 from memconv.cpu import unpaired, written
 
 _AXES = {INPUTS: "pgk", KERNELS: "kgf", OUTPUTS: "pgf"}
@@ -92,7 +92,9 @@ def _run_block(job: Sum, operands: Operands, *, cpu: bool) -> list[jax.Array]:
     else:
         sums = _sum_at_once(job, _widened(operands))
     if job.onto == INPUTS:
-        fold = jax.linear_transpose(lambda x: patches(x, job.window).ravel(), jax.ShapeDtypeStruct(shape, dtype))
+        # A CPU scatters in order, on one core. That beats slices only where there would be too many of those.
+        unfold = gathered_windows if cpu and max(job.window.shape) > MOST_SLICES else patches
+        fold = jax.linear_transpose(lambda x: unfold(x, job.window).ravel(), jax.ShapeDtypeStruct(shape, dtype))
         sums = [fold(total.ravel())[0] for total in sums]
     return [total.reshape(shape).astype(dtype) for total, dtype in zip(sums, job.dtypes, strict=True)]
 

@@ -11,7 +11,7 @@ from checks import assert_matches, normal, random_geometry, seeds
 
 import memconv
 from memconv.contraction import pallas, plan, xla
-from memconv.matching import distances, pieces, winners
+from memconv.matching import distances, pieces, rows, winners
 
 
 @pytest.fixture
@@ -78,6 +78,7 @@ def test_pieces(tiny_limits, seed):
         ((24, 26, 25, 8), (3, 3, 8, 8), {}),
         ((4, 40, 33, 16), (2, 3, 16, 64), {"strides": (2, 1), "kernel_dilation": (1, 2)}),
         ((2, 40, 30, 32), (3, 2, 16, 32), {"feature_group_count": 2, "padding": "CIRCULAR"}),
+        ((2, 30, 9, 4), (13, 2, 2, 20), {"strides": 2, "kernel_dilation": (2, 1), "feature_group_count": 2}),
         ((3, 300, 1), (60, 1, 1), {"kernel_dilation": 2}),
         ((2, 9, 70, 1), (4, 12, 1, 2), {"strides": (2, 1)}),
     ],
@@ -94,6 +95,15 @@ def test_short_windows_summed_inside_the_loop_that_reads_them(monkeypatch, reduc
     kernel[..., 0] = x[0, 3:8]  # A distance of 0.
     options = {"reduce": reduce, "per_channel": True}
     assert_matches(partial(memconv.distance_conv, **options), oracle.distance(x, kernel, **options), x, kernel)
+
+
+def test_both_searches_find_the_first_valid_minimum():
+    a = np.random.default_rng(0).integers(0, 9, (3, 75, 2, 4)).astype(np.float32)
+    a[0, 70, 0, 0] = a[1, 70, 0, 0] = np.nan
+    valid = np.arange(75)[None, :, None, None] < np.array([75, 40, 1])[:, None, None, None]
+    masked = np.where(valid, a, np.inf)
+    for search in (rows._first_minimum_by_runs, rows._first_minimum_at_once):
+        jax.tree.map(np.testing.assert_array_equal, jax.jit(search)(a, valid), (masked.min(1), masked.argmin(1)))
 
 
 def test_adding_in_order_is_a_scatter_add():
