@@ -36,8 +36,10 @@ def run(job: Sum, operands: Operands, *, cpu: bool) -> Sequence[jax.Array]:
     few_positions = operands.inputs[0].size < channels * features // window.groups
     if reversible and features <= channels * (4 if channels >= _WIDE else 2) and not (cpu and few_positions):
         return run(*_reversed(job, operands), cpu=cpu)
-    if cpu and job.onto == OUTPUTS and _planned(job, operands)[0].direct:
-        return _in_one_loop(job, operands)
+    if cpu and job.onto == OUTPUTS:
+        plan, views = _planned(job, operands)
+        if plan.direct:
+            return _in_one_loop(job, plan, views, job.shape(operands))
     # Only a CPU reads windows where they lie, and even there the sum onto each window is written out.
     width = max(features, channels * (window.taps if job.onto == INPUTS or not cpu else math.prod(window.strides)))
     # Each block reads all the kernels, so a block smaller than they are saves nothing.
@@ -76,12 +78,11 @@ def _planned(job: Sum, operands: Operands) -> tuple[Plan, list[list[View]]]:
     return Plan.of(list(itertools.chain(*groups)), len(job.dtypes), _SUMMED[job.onto], _AXES[job.onto]), groups
 
 
-def _in_one_loop(job: Sum, operands: Operands) -> list[jax.Array]:
+def _in_one_loop(job: Sum, plan: Plan, views: list[list[View]], shape: tuple[int, ...]) -> list[jax.Array]:
     """Short windows need no blocks on a CPU: each result is written once, from where its window lies."""
-    plan, views = _planned(job, operands)
     sums = unpaired(one_pass(plan, job.term, views)(0, 0))
     sums = [(job.after(a) if job.after else a).astype(dtype) for a, dtype in zip(sums, job.dtypes, strict=True)]
-    return [a.reshape(job.shape(operands)) for a in (sums if job.fusable else written(sums))]
+    return [a.reshape(shape) for a in (sums if job.fusable else written(sums))]
 
 
 def _run_block(job: Sum, operands: Operands, *, cpu: bool) -> list[jax.Array]:
