@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _matching(items: Sequence[Named], patterns: Sequence[str], kind: str) -> list[Named]:
+def _matching[Named: (Case, Contender)](items: Sequence[Named], patterns: Sequence[str], kind: str) -> list[Named]:
     names = [item.name for item in items]
     for pattern in patterns:
         if not fnmatch.filter(names, pattern):

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from memconv.memory.tables import format_bytes
+from memconv.memory._tables import format_bytes
 
 LEARNING_RATE = 0.01
 VALUE = "value"

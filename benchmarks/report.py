@@ -11,7 +11,7 @@ from benchmarks.cases import Case, all_cases
 from benchmarks.contenders import CONTENDERS
 from benchmarks.results import CaseResult, Machine, Results
 from benchmarks.targets import TARGETS, Target
-from memconv.memory.tables import format_bytes
+from memconv.memory._tables import format_bytes
 
 TITLES = {contender.name: contender.title for contender in CONTENDERS}
 _NOTHING = "–"

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import memconv
-from memconv.window import Window
+from memconv._window import Window
 
 Inputs = dict[str, Any]
 ADDER_ETA = 0.2

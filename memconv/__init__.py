@@ -4,15 +4,15 @@ The Flax layers are in `memconv.nnx` and `memconv.linen`, and the networks in `m
 """
 
 from memconv import initializers, policies, symmetry
-from memconv.adder import adder_conv
-from memconv.distance import best_match, distance_conv
-from memconv.loops import accumulate
-from memconv.memory.compress import compress_residuals
-from memconv.memory.report import memory_report
-from memconv.memory.residuals import saved_residuals
-from memconv.mex import mex_pool
-from memconv.similarity import similarity_conv
-from memconv.symmetric import symmetric_conv, symmetric_dense
+from memconv._ops.accumulate import accumulate
+from memconv._ops.adder import adder_conv
+from memconv._ops.distance import best_match, distance_conv
+from memconv._ops.mex import mex_pool
+from memconv._ops.similarity import similarity_conv
+from memconv._ops.symmetric import symmetric_conv, symmetric_dense
+from memconv.memory import compress_residuals, memory_report, saved_residuals
+
+__version__ = "0.2.0"
 
 __all__ = [
     "accumulate",

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from memconv import arguments
-from memconv.contraction.sums import summing_dtype
-from memconv.distance import distance_conv
-from memconv.matching import ragged
-from memconv.matching.distances import z_normalized
-from memconv.window import Ints, Padding, Window, is_integer, positive_integer
+from memconv import _checks
+from memconv._contraction.sums import summing_dtype
+from memconv._ops.distance import distance_conv
+from memconv._reductions import ragged
+from memconv._reductions.distances import z_normalized
+from memconv._window import Ints, Padding, Window, is_integer, positive_integer
 
 
 def from_data(
@@ -54,8 +54,8 @@ def from_data(
     if not is_integer(iterations) or iterations < 0:
         raise ValueError(f"iterations must be an integer of at least 0, got iterations={iterations!r}")
     samples = positive_integer("samples", samples)
-    flags = arguments.flag("normalize", normalize), arguments.flag("per_channel", per_channel)
-    x = arguments.real_array("data", data)
+    flags = _checks.flag("normalize", normalize), _checks.flag("per_channel", per_channel)
+    x = _checks.real_array("data", data)
     if x.size == 0:
         raise ValueError(f"data must not be empty, got data.shape={x.shape}")
 
@@ -83,7 +83,7 @@ def from_data(
 
 def _check_finite(data: ArrayLike, lengths: ArrayLike | None) -> None:
     """Whether a window with a NaN is drawn would depend on the key, so known data is checked whole."""
-    values, ends = arguments.known_value(data), arguments.known_value(lengths)
+    values, ends = _checks.known_value(data), _checks.known_value(lengths)
     if values is None or ends is None:
         return
     bad = ~np.isfinite(values)

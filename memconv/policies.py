@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import Offloadable, Recompute
 from jax.extend.core import Primitive, primitives
 
-from memconv.names import EXPANDED_WEIGHT, LAYER_OUTPUT
+from memconv._names import EXPANDED_WEIGHT, LAYER_OUTPUT
 
 __all__ = [
     "POLICIES",

@@ -61,7 +61,7 @@ def _candidates() -> list[Tile]:
     return [Tile(lanes, 4, rows, columns) for lanes, rows, columns in shapes] + narrow
 
 
-def choose(
+def choose[Way](
     card: Card,
     ways: Sequence[Way],
     work: Callable[[Tile, Way], tuple[int, float]],

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from memconv.memory.targets import compile_for
+from memconv.memory._targets import compile_for
 
 
 @dataclasses.dataclass

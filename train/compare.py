@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from memconv.memory.residuals import saved_residuals
-from memconv.memory.tables import format_bytes, make_table
-from memconv.memory.targets import TARGETS, target_devices
+from memconv.memory._residuals import saved_residuals
+from memconv.memory._tables import format_bytes, make_table
+from memconv.memory._targets import TARGETS, target_devices
 from train import compare_measure, compare_plot
 from train.cli import byte_size, split_overrides
 from train.config import Config

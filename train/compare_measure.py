@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from memconv.memory.report import MemoryReport
-from memconv.memory.tables import format_bytes
+from memconv.memory._report import MemoryReport
+from memconv.memory._tables import format_bytes
 from train.config import Config
 from train.devices import Devices
 from train.display import say

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from memconv.memory.tables import format_bytes
+from memconv.memory._tables import format_bytes
 from train.errors import UserError
 
 _SUFFIXES = (".png", ".svg", ".pdf")

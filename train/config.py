@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from memconv.models.spec import ModelSpec
+from memconv.models._spec import ModelSpec
 
 DIGITS = "sklearn:digits"
 MAX_SIDE = 8192

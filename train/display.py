@@ -19,7 +19,7 @@ def say(message: str) -> None:
     console(stderr=True).print(message, soft_wrap=True)
 
 
-def track(items: Iterable[T], description: str, *, total: int, completed: int = 0) -> Iterator[T]:
+def track[T](items: Iterable[T], description: str, *, total: int, completed: int = 0) -> Iterator[T]:
     """`items`, with a progress bar if there is a terminal to show it."""
     terminal = console(stderr=True)
     yield from progress.track(

@@ -14,7 +14,7 @@ class AgreedError(UserError):
 
 
 def is_user_error(error: BaseException) -> bool:
-    from memconv.models.errors import UnreadableError
+    from memconv.models._errors import UnreadableError
 
     return isinstance(error, UserError | UnreadableError | OSError)
 

@@ -1,6 +1,6 @@
 """The check that a step fits its device, before anything is allocated."""
 
-from memconv.memory.tables import format_bytes
+from memconv.memory._tables import format_bytes
 from train.config import Config
 from train.errors import UserError
 from train.planning import largest_batch

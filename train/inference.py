@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from memconv.models import Classifier, UnreadableError, load
-from memconv.models.run_format import checkpoints, read_record
+from memconv.models._run_format import checkpoints, read_record
 from train.config_files import apply_overrides
 from train.data.batches import Feeder
 from train.data.dataset import open_dataset

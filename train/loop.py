@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from memconv.memory.report import MemoryReport
-from memconv.models.run_format import RunRecord
+from memconv.memory._report import MemoryReport
+from memconv.models._run_format import RunRecord
 from train.config import Config
 from train.data.batches import Feeder, training_order
 from train.data.dataset import Dataset

@@ -6,7 +6,7 @@ import math
 
 import jax
 
-from memconv.memory.report import MemoryReport, memory_report
+from memconv.memory._report import MemoryReport, memory_report
 from train.config import MAX_BATCH, Config
 from train.step import abstract_step, with_shape
 

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from rich.console import Console
 
-from memconv.memory.report import MemoryReport
-from memconv.memory.residuals import Residual, SavedResiduals, saved_residuals
-from memconv.memory.tables import format_bytes
+from memconv.memory._report import MemoryReport
+from memconv.memory._residuals import Residual, SavedResiduals, saved_residuals
+from memconv.memory._tables import format_bytes
 from train.cli import split_overrides
 from train.compare_measure import random_batch, too_large
 from train.compare_plot import STYLE

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from memconv.models.run_format import RunRecord
+from memconv.models._run_format import RunRecord
 from train.config import DIGITS, Config
 from train.config_files import to_toml
 from train.data.dataset import Dataset, open_dataset

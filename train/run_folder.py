@@ -19,8 +19,8 @@ from typing import Any
 import filelock
 from pydantic import BaseModel
 
-from memconv.models import run_format
-from memconv.models.run_format import CHECKPOINTS, RECORD, RunRecord
+from memconv.models import _run_format as run_format
+from memconv.models._run_format import CHECKPOINTS, RECORD, RunRecord
 from train.config import Config
 from train.config_files import as_toml, to_toml
 from train.curves import plot_curves

@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 
 from memconv.models import Preprocessing, ResNet18
-from memconv.models.classifier import split_network
+from memconv.models._classifier import split_network
 from train.augment import augment
 from train.config import DIGITS, Config
 from train.optimizer import make_optimizer

@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Any
 
-from memconv.memory.tables import format_bytes, make_table
+from memconv.memory._tables import format_bytes, make_table
 from train.config import Config
 from train.devices import Devices
 from train.display import console, say

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.contenders.formulas import Function
 from benchmarks.program import LEARNING_RATE, VALUE, require_fit
 from benchmarks.work import Inputs, Step, Work, cotangent_of, inputs_of, is_learned
-from memconv.memory.report import MemoryReport
+from memconv.memory._report import MemoryReport
 
 
 class JaxProgram:

@@ -10,7 +10,7 @@ import memconv
 from benchmarks.contenders.formulas import Function, cross_entropy, loop_term
 from benchmarks.contenders.jax_program import JaxProgram
 from benchmarks.work import ADDER_ETA, CLASSES, Conv, Dense, Inputs, Loop, Step, Tied, Work
-from memconv.models.spec import ModelSpec
+from memconv.models._spec import ModelSpec
 
 
 def build(work: Work) -> JaxProgram:

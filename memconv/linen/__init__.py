@@ -1,8 +1,8 @@
 """Layers for flax.linen."""
 
-from memconv.linen.conv import AdderConv, DistanceConv, SimilarityConv
-from memconv.linen.loops import WeightedSum
-from memconv.linen.symmetric import GroupBatchNorm, SymmetricConv, SymmetricDense
+from memconv.linen._conv import AdderConv, DistanceConv, SimilarityConv
+from memconv.linen._loops import WeightedSum
+from memconv.linen._symmetric import GroupBatchNorm, SymmetricConv, SymmetricDense
 
 __all__ = [
     "AdderConv",

@@ -1,9 +1,9 @@
 """Layers for flax.nnx."""
 
-from memconv.nnx.conv import AdderConv, DistanceConv, SimilarityConv
-from memconv.nnx.fixed import Fixed
-from memconv.nnx.loops import WeightedSum
-from memconv.nnx.symmetric import GroupBatchNorm, SymmetricConv, SymmetricDense
+from memconv.nnx._conv import AdderConv, DistanceConv, SimilarityConv
+from memconv.nnx._fixed import Fixed
+from memconv.nnx._loops import WeightedSum
+from memconv.nnx._symmetric import GroupBatchNorm, SymmetricConv, SymmetricDense
 
 __all__ = [
     "AdderConv",

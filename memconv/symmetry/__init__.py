@@ -10,10 +10,10 @@ the full weight's. `memconv.symmetric_dense` and `memconv.symmetric_conv` take a
 [[1, 2, 3, 2, 1], [1, 2, 3, 2, 1]]
 """
 
-from memconv.symmetry.base import Symmetry, group_size
-from memconv.symmetry.groups import P4, P4M, group_pool
-from memconv.symmetry.indexed import Hashed, Indexed
-from memconv.symmetry.structured import Circulant, Mirror, Toeplitz, Transpose
+from memconv.symmetry._base import Symmetry, group_size
+from memconv.symmetry._groups import P4, P4M, group_pool
+from memconv.symmetry._indexed import Hashed, Indexed
+from memconv.symmetry._structured import Circulant, Mirror, Toeplitz, Transpose
 
 __all__ = [
     "P4",

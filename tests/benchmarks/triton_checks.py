@@ -13,7 +13,7 @@ from benchmarks import worker
 from benchmarks.contenders import triton_kernels, triton_peer
 from benchmarks.measure import measure
 from benchmarks.work import Conv, cotangent_of
-from memconv.memory.targets import compile_for
+from memconv.memory._targets import compile_for
 
 LAYERS = [
     Conv("similarity", 2, (7, 5), 9, (3, 3), 67),

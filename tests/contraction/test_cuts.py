@@ -10,8 +10,9 @@ import pytest
 from checks import assert_matches, normal, random_geometry, seeds
 
 import memconv
-from memconv.contraction import pallas, plan, xla
-from memconv.matching import distances, pieces, rows, winners
+from memconv._contraction.backends import pallas, xla
+from memconv._contraction.backends.cpu import plan
+from memconv._reductions import distances, pieces, rows, winners
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from sass import compiled_kernels
 
 import memconv
-from memconv.memory.targets import compile_for
+from memconv.memory._targets import compile_for
 
 KERNELS = ["sum_onto_inputs", "sum_onto_kernels", "sum_onto_outputs"]
 SMALL = shaped((4, 8, 8, 8), (3, 3, 8, 8), (3, 3, 8, 8))
@@ -73,7 +73,7 @@ def test_the_kernels_run_and_repeat_their_bits(kernels, monkeypatch):
 
     launched, launch = [], skeleton.launch
     monkeypatch.setattr(skeleton, "launch", lambda name, *rest: launched.append(name) or launch(name, *rest))
-    monkeypatch.setattr("memconv.contraction.xla.run", None)
+    monkeypatch.setattr("memconv._contraction.backends.xla.run", None)
     g, *args = normal(np.random.default_rng(0), (3, 7, 5), (3, 7, 2), (2, 2, 5), (2, 2, 5))
     first, second = (
         value_and_gradients(partial(memconv.similarity_conv, implementation="pallas"), g, *args) for _ in "12"

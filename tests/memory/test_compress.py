@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import memconv
 from memconv import compress_residuals
-from memconv.memory.packing import Packing
+from memconv.memory._packing import Packing
 
 TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "int8": 3e-2}
 formats = pytest.mark.parametrize("dtype", TOLERANCES)

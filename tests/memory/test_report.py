@@ -11,7 +11,7 @@ from flax import linen, nnx
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import memconv
-from memconv.memory import targets
+from memconv.memory import _targets as targets
 
 needs_extra = pytest.mark.skipif(sys.platform != "linux", reason="the target extra runs on Linux")
 CARDS = [pytest.param(card, marks=needs_extra) for card in ("h100", "a100")]

@@ -9,7 +9,7 @@ from tied_reference import normal
 
 import memconv
 from memconv import accumulate
-from memconv.linearity import is_linear
+from memconv._linearity import is_linear
 
 
 def test_pytrees_against_float64():

@@ -10,7 +10,7 @@ from tied_reference import EqualRows, normal, positions, table
 
 import memconv.linen
 import memconv.nnx
-from memconv.nnx.fixed import Fixed
+from memconv.nnx._fixed import Fixed
 from memconv.symmetry import P4, P4M, Circulant, Hashed, Mirror, group_pool
 
 KEY = jax.random.key(0)

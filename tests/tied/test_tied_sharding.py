@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 from tied_reference import normal, table
 
 from memconv import accumulate, symmetric_conv, symmetric_dense
-from memconv.memory.targets import compile_for
+from memconv.memory._targets import compile_for
 from memconv.symmetry import P4, Circulant, Hashed, Indexed, Mirror, Toeplitz, Transpose, group_pool
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from trainer.helpers import losses, memconv
 
-from memconv.models.run_format import named_arrays
+from memconv.models._run_format import named_arrays
 from train import summary
 from train.config_files import load_config
 from train.step import abstract_training

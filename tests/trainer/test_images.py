@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from memconv.models import Preprocessing, UnreadableError
-from memconv.models.images import conform, read_image
+from memconv.models._images import conform, read_image
 
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 RGB = np.stack([GREY, GREY[::-1], 255 - GREY], axis=-1)

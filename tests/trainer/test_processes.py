@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from trainer.helpers import losses, metrics
 
-from memconv.models.run_format import checkpoints
+from memconv.models._run_format import checkpoints
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 

@@ -11,7 +11,7 @@ from PIL import Image
 from trainer.helpers import losses, memconv, metrics, shades, write_folder, write_tiny
 
 from memconv.models import UnreadableError, load
-from memconv.models.run_format import checkpoints, read_record
+from memconv.models._run_format import checkpoints, read_record
 from train import loop, run_folder
 from train.config_files import load_config
 from train.data.batches import training_order

@@ -5,8 +5,8 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from scipy.special import log_softmax
 
-from memconv.memory.report import MemoryReport
-from memconv.models.run_format import named_arrays
+from memconv.memory._report import MemoryReport
+from memconv.models._run_format import named_arrays
 from train import planning
 from train.augment import augment
 from train.config import OptimizerConfig

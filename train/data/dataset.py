@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from memconv.models.images import Shape, conform
-from memconv.models.preprocessing import Preprocessing
-from memconv.models.run_format import RunRecord
+from memconv.models._images import Shape, conform
+from memconv.models._preprocessing import Preprocessing
+from memconv.models._run_format import RunRecord
 from train.config import DIGITS, Config
 from train.data import cifar, idx
 from train.data.batches import host_batches

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from memconv.models.images import SUFFIXES, Shape, open_image
-from memconv.models.run_format import RECORD
+from memconv.models._images import SUFFIXES, Shape, open_image
+from memconv.models._run_format import RECORD
 from train.config import Config
 from train.data.source import ImageFiles, Source, Split
 from train.errors import UserError

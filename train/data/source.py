@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from memconv.models.images import Shape, read_image
+from memconv.models._images import Shape, read_image
 from train.errors import UserError
 
 MAX_ARRAY_BYTES = 16_000_000_000

@@ -1,0 +1,1 @@
+"""One file for each public function: its checks, its docstring, and one call downwards."""

@@ -1,0 +1,216 @@
+"""The arrays that autodiff keeps from the forward pass for the backward pass."""
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from memconv._jaxprs import Graph, Step, Value
+from memconv.memory._arguments import as_pytree, is_array, is_float, learnable, split_arrays
+from memconv.memory._report import MemoryReport, memory_report
+from memconv.memory._sources import layer_name, operation_name, source_line
+from memconv.memory._tables import ShownAsTable, format_bytes, make_table
+from memconv.memory._targets import target_context
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+_ROWS_SHOWN = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Residual:
+    """One kept array.
+
+    Attributes:
+        kind: an "argument" of the function, a "constant" that it closes over, or an "activation" that it computes.
+        name: the argument's name, or the operation that made the activation.
+        layer: the `jax.named_scope`s around that operation.
+        source: the user's line that led to it, as "file:line (function)".
+        on_host: whether a policy has offloaded it to the host's memory.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    kind: Literal["argument", "constant", "activation"]
+    name: str = ""
+    layer: str = ""
+    source: str = ""
+    on_host: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class SavedResiduals(ShownAsTable, Sequence[Residual]):
+    """The `rows` that `saved_residuals` found, largest first. It prints as a table, with XLA's plan below."""
+
+    def __init__(self, rows: Sequence[Residual], make_plan: Callable[[], MemoryReport]) -> None:
+        self.rows = tuple(sorted(rows, key=lambda row: -row.nbytes))
+        self._make_plan = make_plan
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.rows[index]
+
+    @property
+    def total_bytes(self) -> int:
+        """The bytes of all rows."""
+        return sum(row.nbytes for row in self.rows)
+
+    @property
+    def activation_bytes(self) -> int:
+        """The bytes of all rows but the arguments, which are alive anyway."""
+        return sum(row.nbytes for row in self.rows if row.kind != "argument")
+
+    @functools.cached_property
+    def plan(self) -> MemoryReport:
+        """XLA's plan for the forward and backward pass together, compiled on first use."""
+        return self._make_plan()
+
+    def summary(self) -> str:
+        """The count and the plan, in two lines."""
+        count = f"Kept: {format_bytes(self.total_bytes)}, or {format_bytes(self.activation_bytes)} without arguments."
+        try:
+            plan = self.plan
+        except (RuntimeError, ValueError, ImportError) as error:  # What traces may still not compile here.
+            return f"{count}\nXLA's plan is unavailable: {str(error).splitlines()[0]}"
+        temporaries, peak = format_bytes(plan.temp_bytes), format_bytes(plan.peak_bytes)
+        host = f", {format_bytes(plan.host_temp_bytes)} on the host" if plan.host_temp_bytes else ""
+        return f"{count}\nXLA's plan for {plan.target}: {temporaries} of temporaries, {peak} at the peak{host}."
+
+    def table(self, limit: int | None = _ROWS_SHOWN) -> "Table":
+        """The `limit` largest rows, or all with None, as a table for the rich library."""
+        shown = self.rows[:limit]
+        cells = [
+            (
+                format_bytes(row.nbytes),
+                f"{row.dtype}{list(row.shape)}{' on the host' if row.on_host else ''}",
+                row.name if row.kind == "activation" else f"{row.kind} {row.name}",
+                row.layer,
+                Path(row.source).name,
+            )
+            for row in shown
+        ]
+        if rest := self.rows[len(shown) :]:
+            cells.append((format_bytes(sum(row.nbytes for row in rest)), f"{len(rest)} more", "", "", ""))
+        headings = ("size", "array", "from", "layer", "line")
+        title = "Kept for the backward pass, before XLA optimises"
+        return make_table(headings, cells, title=title, caption=self.summary(), numeric=("size",))
+
+    def __rich__(self) -> "Table":
+        return self.table()
+
+
+def _argument_names(fn: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:
+    """A name such as "params['w']" for each array in `(fn, args)`."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except ValueError:  # Some built-in functions have no signature.
+        parameters = []
+    names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+    names += [f"args[{index}]" for index in range(len(names), len(args))]
+    return [
+        name + jax.tree_util.keystr(path)
+        for name, arg in zip(["fn", *names], [fn, *args], strict=False)
+        for path, leaf in jax.tree.leaves_with_path(arg)
+        if is_array(leaf)
+    ]
+
+
+def _differentiated(fn: Any, args: tuple[Any, ...], argnums: int | Sequence[int] | None) -> list[int]:
+    """The positions, among the arrays in `(fn, args)`, of those that get a gradient."""
+    numbers = range(len(args)) if argnums is None else argnums if isinstance(argnums, Sequence) else [argnums]
+    if not all(isinstance(number, int) and -len(args) <= number < len(args) for number in numbers):
+        raise ValueError(f"argnums must be positions among the {len(args)} arguments, got argnums={argnums!r}")
+    chosen = {number % len(args) for number in numbers}
+    flags = learnable(fn) + [flag and number in chosen for number, arg in enumerate(args) for flag in learnable(arg)]
+    if not any(flags) or (argnums is not None and not all(any(learnable(args[number])) for number in chosen)):
+        raise ValueError(f"an argument to differentiate must hold a floating-point array, got argnums={argnums!r}")
+    return [position for position, flag in enumerate(flags) if flag]
+
+
+def _original(value: Value) -> Value:
+    """`value` without the tags and barriers around it, which make no new array."""
+    while value.step and value.step.name in ("name", "reduce_precision", "optimization_barrier"):
+        value = value.step.inputs[value.step.outputs.index(value)]
+    return value
+
+
+def _maker(value: Value) -> Step | None:
+    """The operation that computed `value`, inside a loop or a branch if need be, and before it moved to the host."""
+    if not (step := (value := _original(value)).step):
+        return None
+    index = step.outputs.index(value)
+    inner = [step.inputs[index]] if step.name == "device_put" else [body.outputs[index] for body in step.bodies]
+    # A branch fills the places of the other branches' residuals by a broadcast.
+    return min(filter(None, map(_maker, inner)), key=lambda maker: maker.name == "broadcast_in_dim", default=step)
+
+
+def _rows(graph: Graph, names: Sequence[str]) -> list[Residual]:
+    arguments = dict(zip(graph.inputs, names, strict=True))
+    rows = []
+    for value in dict.fromkeys(map(_original, graph.outputs)):
+        row = functools.partial(Residual, value.aval.shape, value.aval.dtype)
+        if value in arguments:
+            rows.append(row("argument", arguments[value]))
+        elif step := _maker(value):
+            on_host = value.aval.memory_space == jax.memory.Space.Host
+            rows.append(row("activation", operation_name(step), layer_name(step), source_line(step), on_host))
+        elif value.aval.shape:  # A scalar constant is part of the code.
+            rows.append(row("constant"))
+    return rows
+
+
+def saved_residuals(
+    fn: Callable[..., Any], *args: Any, argnums: int | Sequence[int] | None = None, target: str | None = None
+) -> SavedResiduals:
+    """Each array that the backward pass of `fn(*args)` keeps, largest first. One that is kept twice counts once.
+
+    It only traces `fn`, so it works on a model too large to run. It counts before XLA fuses and recomputes, so what
+    a device needs can be far less, or more: that figure is the result's `plan`, which printing shows as well.
+
+    Args:
+        fn: the forward function, such as a loss; not its gradient. If it is an NNX module, its parameters get
+            gradients. What it closes over gets none.
+        *args: arrays, `jax.ShapeDtypeStruct`s, Flax modules, or pytrees of them. Other values are constants.
+        argnums: the arguments that get a gradient; all of them by default. Integers and NNX state never do.
+        target: the card to trace and plan for, as in `memory_report`.
+
+    >>> import jax, jax.numpy as jnp
+    >>> kept = saved_residuals(lambda x: jnp.sin(x) * x, jax.ShapeDtypeStruct((1024,), jnp.float32))
+    >>> sorted(row.name for row in kept), kept.total_bytes, kept.activation_bytes
+    (['cos', 'sin', 'x'], 12288, 8192)
+    """
+    fn = as_pytree(fn)
+    arrays, rebuild = split_arrays((fn, args))
+    positions = _differentiated(fn, args, argnums)
+
+    def forward(*arrays: jax.Array) -> tuple[list[jax.Array], Any]:
+        def of_differentiated(*chosen: jax.Array) -> list[jax.Array]:
+            replaced = dict(zip(positions, chosen, strict=True))
+            fn, args = rebuild([replaced.get(index, array) for index, array in enumerate(arrays)])
+            return list(filter(is_float, split_arrays(fn(*args))[0]))
+
+        return jax.vjp(of_differentiated, *(arrays[index] for index in positions))
+
+    def both_passes(*arrays: jax.Array) -> Any:
+        results, pullback = forward(*arrays)
+        # XLA must not know the cotangents, or it would simplify the backward pass around them.
+        _, cotangents = jax.lax.optimization_barrier((results, [jnp.ones_like(result) for result in results]))
+        return results, pullback(cotangents)
+
+    with target_context(target):
+        # The pullback is a pytree whose leaves are the residuals.
+        program = jax.make_jaxpr(lambda *arrays: forward(*arrays)[1])(*arrays)
+    make_plan = functools.partial(memory_report, both_passes, *arrays, target=target)
+    return SavedResiduals(_rows(Graph(program), _argument_names(fn, args)), make_plan)

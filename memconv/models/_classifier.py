@@ -1,0 +1,79 @@
+"""A trained network with the preprocessing and class names that it was trained with."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from memconv.models import _run_format as run_format
+from memconv.models._errors import UnreadableError
+from memconv.models._preprocessing import Preprocessing
+from memconv.models._resnet import ResNet18
+from memconv.models._spec import ModelSpec
+
+_BATCH = 32
+
+
+class Classifier(nnx.Module):
+    """From images of `(*batch, height, width, channels)`, in the training data's units, to logits.
+
+    Attributes:
+        network: the ResNet, which takes normalised images.
+        preprocessing: the images' shape, units and statistics. Its `read(path)` turns a file into a batch.
+        class_names: the name of each logit.
+    """
+
+    def __init__(self, network: ResNet18, preprocessing: Preprocessing, class_names: tuple[str, ...]) -> None:
+        self.network, self.preprocessing, self.class_names = network, preprocessing, class_names
+
+    def __call__(self, images: Any) -> jax.Array:
+        if (shape := np.shape(images))[-3:] != self.preprocessing.shape:
+            raise ValueError(f"images must end in the trained shape {self.preprocessing.shape}, got {shape}")
+        return self.network(self.preprocessing.normalize(images))
+
+    def probabilities(self, images: np.ndarray) -> np.ndarray:
+        """Each class's probability for any number of images, as (count, classes). It runs them in small batches."""
+        if np.ndim(images) != 4:
+            raise ValueError(f"images must have shape (count, height, width, channels), got {np.shape(images)}")
+        results = [np.empty((0, len(self.class_names)), np.float32)]
+        for start in range(0, len(images), _BATCH):
+            batch = np.asarray(images[start : start + _BATCH], np.float32)
+            # A full batch each time, so that one compiled program serves every call.
+            results.append(np.asarray(_probabilities(self, np.resize(batch, (_BATCH, *batch.shape[1:]))))[: len(batch)])
+        return np.concatenate(results)
+
+
+@jax.jit
+def _probabilities(classifier: Classifier, images: jax.Array) -> jax.Array:
+    return jax.nn.softmax(classifier(images))
+
+
+def split_network(network: ResNet18) -> tuple[nnx.GraphDef, dict[Any, Any], dict[Any, Any]]:
+    """A network's structure, then its parameters and its batch statistics as nested dicts of arrays."""
+    graph, params, *stats = nnx.split(network, nnx.Param, ...)
+    return graph, nnx.to_pure_dict(params), nnx.to_pure_dict(stats[0])
+
+
+def load(folder: str | Path) -> Classifier:
+    """The newest checkpoint of a run that `memconv train` wrote to `folder`, ready for inference on any device.
+
+    Raises:
+        UnreadableError: if `folder` is no run, has no checkpoint yet, is damaged, or has a newer format.
+    """
+    folder = Path(folder).expanduser()
+    record = run_format.read_record(folder)
+    if not (checkpoints := run_format.checkpoints(folder)):
+        raise UnreadableError(f"{folder}: has no checkpoint yet")
+    try:
+        # These three suit the machine that trained it, and do not change the logits.
+        spec = ModelSpec(**record.config["model"] | {"implementation": "auto", "policy": "none", "compress": "none"})
+    except (KeyError, TypeError, ValueError) as error:
+        raise UnreadableError(f"{folder / run_format.RECORD}: describes no known model ({error})") from error
+    channels, classes = record.preprocessing.shape[2], len(record.class_names)
+    graph, params, stats = split_network(nnx.eval_shape(lambda: spec.build(channels, classes, rngs=nnx.Rngs(0))))
+    saved = jax.device_put(run_format.read_arrays(checkpoints[-1], {"params": params, "stats": stats}))
+    network = nnx.merge(graph, saved["params"], saved["stats"])
+    network.eval()
+    return Classifier(network, record.preprocessing, record.class_names)
