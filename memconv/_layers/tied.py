@@ -11,10 +11,11 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from memconv._layers.conv import ConvLayer, Initializer, Parameters, ParameterSpec
-from memconv._ops.symmetric import conv_shape, symmetric_conv, symmetric_dense
+from memconv._ops.symmetric import symmetric_conv, symmetric_dense
 from memconv.symmetry import Mirror, Symmetry, group_size
 from memconv.symmetry._base import Shape
 from memconv.symmetry._groups import split_group_axis
+from memconv.symmetry._products import conv_shape
 
 DENSE_DEFAULT = Mirror((0, 1))
 CONV_DEFAULT = Mirror(-3)  # The last spatial axis.

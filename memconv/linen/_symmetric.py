@@ -10,11 +10,11 @@ from flax import linen
 from jax.typing import ArrayLike
 
 from memconv._layers.tied import DENSE_DEFAULT, TiedConv, TiedDense, normalize_by_group, parameter_specs
-from memconv._ops.symmetric import dense_shape
 from memconv.linen._base import ConvBase
 from memconv.linen._fixed import held
 from memconv.symmetry import Symmetry
 from memconv.symmetry._base import as_array
+from memconv.symmetry._products import dense_shape
 
 
 class SymmetricDense(TiedDense, linen.Dense):
@@ -48,6 +48,10 @@ class SymmetricConv(TiedConv, ConvBase):
     """A convolution whose kernel is `symmetry.expand(free, kernel_shape)`, in place of `flax.linen.Conv`.
 
     Takes the options of `memconv.nnx.SymmetricConv`. An index table is held in the `"constants"` collection.
+
+    >>> variables = SymmetricConv(8, (3, 3)).init(jax.random.key(0), jnp.ones((2, 9, 9, 1)))
+    >>> jax.tree.map(jnp.shape, variables["params"])
+    {'bias': (8,), 'free': (3, 2, 1, 8)}
     """
 
     def _features(self) -> int:
@@ -61,6 +65,10 @@ class GroupBatchNorm(linen.BatchNorm):
     """`flax.linen.BatchNorm` with statistics, scale and bias shared across the group axis, which keeps it equivariant.
 
     Takes `BatchNorm`'s arguments, and by keyword a `group_size`: 4 after a `P4` layer, and 8 after `P4M`.
+
+    >>> variables = GroupBatchNorm(False, group_size=4).init(jax.random.key(0), jnp.ones((2, 5, 5, 8)))
+    >>> variables["params"]["scale"].shape
+    (2,)
     """
 
     group_size: int = dataclasses.field(kw_only=True)
