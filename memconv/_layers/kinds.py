@@ -1,7 +1,7 @@
 """The options and parameters of the similarity, distance and adder layers, for both Flax APIs."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,17 @@ from memconv._ops.adder import adder_conv
 from memconv._ops.distance import distance_conv
 from memconv._ops.similarity import similarity_conv
 
+Implementation = Literal["auto", "pallas", "xla", "reference"]
+
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class Similarity(ConvLayer):
     """Calls `similarity_conv`, with `kernel` as its weights."""
 
-    metric: str = "l1"
+    metric: Literal["l1", "squared_l2"] = "l1"
     # Spread over the range of normalised activations. Templates of 0 behind a ReLU never see the kink of |x − t|.
     templates_init: Initializer = jax.nn.initializers.normal(1.0)  # noqa: RUF009
-    implementation: str = "auto"
+    implementation: Implementation = "auto"
 
     def _parameter_specs(self, kernel_shape: tuple[int, ...]) -> dict[str, ParameterSpec]:
         # Templates draw their key last, so that a seed gives the kernel and bias that it gives a Conv.
@@ -43,12 +45,12 @@ class Similarity(ConvLayer):
 class Distance(ConvLayer):
     """Calls `distance_conv`."""
 
-    metric: str = "l2"
+    metric: Literal["l1", "l2", "squared_l2"] = "l2"
     per_channel: bool = False
-    reduce: str | None = None
+    reduce: Literal["min", "mean", "softmin"] | None = None
     temperature: ArrayLike = 1.0
     normalize: bool = False
-    implementation: str = "auto"
+    implementation: Implementation = "auto"
 
     def _convolve(self, x: jax.Array, params: Parameters, **options: Any) -> jax.Array:
         if options["lengths"] is not None and max(self._input_dilation()) > 1:
@@ -62,7 +64,7 @@ class Adder(ConvLayer):
     """Calls `adder_conv`."""
 
     eta: float | None = 0.2
-    implementation: str = "auto"
+    implementation: Implementation = "auto"
 
     def _convolve(self, x: jax.Array, params: Parameters, **options: Any) -> jax.Array:
         return adder_conv(x, params["kernel"], eta=self.eta, implementation=self.implementation, **options)

@@ -8,7 +8,14 @@ from flax import nnx
 
 
 class Fixed(nnx.Variable):
-    """State that is no parameter: it gets no gradient and no optimiser slots, and reaches `jit` as an argument."""
+    """State that is no parameter: it gets no gradient and no optimiser slots, and reaches `jit` as an argument.
+
+    Layers hold index tables and the `fixed` arrays of a `WeightedSum` in such variables.
+
+    >>> mask = Fixed(jax.numpy.ones(3))
+    >>> len(nnx.state(nnx.List([mask]), nnx.Param))
+    0
+    """
 
     __slots__ = ("__weakref__",)
 

@@ -104,7 +104,7 @@ class SymmetricConv(TiedConv, ConvBase):
     ((3, 3, 3, 2), (2,), (4, 9, 9, 8))
     """
 
-    symmetry: Symmetry = nnx.data(default=CONV_DEFAULT, kw_only=True)  # noqa: RUF009
+    symmetry: Symmetry = dataclasses.field(default=CONV_DEFAULT, kw_only=True, metadata={"static": False})
 
     def __post_init__(self, *arguments: Any) -> None:
         super().__post_init__(*arguments)

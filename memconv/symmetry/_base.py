@@ -40,6 +40,10 @@ def group_size(symmetry: Symmetry) -> int:
     """How many consecutive output channels are copies of one feature: 4 for `P4`, 8 for `P4M`, otherwise 1.
 
     A symmetry of your own declares it with an attribute `group_size`.
+
+    >>> from memconv.symmetry import P4M, Transpose
+    >>> group_size(P4M(lift=True)), group_size(Transpose())
+    (8, 1)
     """
     return getattr(checked_symmetry(symmetry), "group_size", 1)
 

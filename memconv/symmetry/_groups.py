@@ -1,11 +1,7 @@
-"""Filter banks of group convolutions (Cohen and Welling, Group Equivariant Convolutional Networks, 2016).
-
-Channels are ordered (feature, group element). Element `4·m + r` turns an image `r` times by `jnp.rot90`, and then,
-if `m` is 1, flips it left to right.
-"""
+"""Filter banks of group convolutions (Cohen and Welling, Group Equivariant Convolutional Networks, 2016)."""
 
 import dataclasses
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -61,8 +57,15 @@ def _elements_turned(filters: jax.Array) -> jax.Array:
 class P4(_GroupBank):
     """A bank of the 4 quarter-turns of each free filter. `free` is `(k, k, channels, features // 4)`.
 
-    `lift=True` is for an input with no group axis, such as an image. Otherwise the input's channels are ordered
-    (feature, group element), as the output's are.
+    Channel `4·f + r` holds free filter `f`, turned `r` times counterclockwise, as by `jnp.rot90(filter, r)`.
+
+    Args:
+        lift: True for an input with no group axis, such as an image. Otherwise the input's channels are ordered
+            (feature, group element), as the output's are.
+
+    >>> corner = jnp.array([[1, 0], [0, 0]]).reshape(2, 2, 1, 1)
+    >>> P4(lift=True).expand(corner, (2, 2, 1, 4))[:, :, 0, 1].tolist()
+    [[0, 0], [1, 0]]
     """
 
     group_size = 4
@@ -70,7 +73,18 @@ class P4(_GroupBank):
 
 @jax.tree_util.register_static
 class P4M(_GroupBank):
-    """As `P4`, with the left-right flip of each turn too. `free` is `(k, k, channels, features // 8)`."""
+    """As `P4`, with the left-right flip of each turn too. `free` is `(k, k, channels, features // 8)`.
+
+    Channel `8·f + 4·m + r` holds free filter `f`, first turned `r` times counterclockwise and then, if `m` is 1,
+    flipped left to right. So elements 0 to 3 are `P4`'s, and element `4 + r` is `jnp.fliplr(jnp.rot90(filter, r))`.
+
+    Args:
+        lift: as in `P4`.
+
+    >>> corner = jnp.array([[1, 0], [0, 0]]).reshape(2, 2, 1, 1)
+    >>> P4M(lift=True).expand(corner, (2, 2, 1, 8))[:, :, 0, 5].tolist()
+    [[0, 0], [0, 1]]
+    """
 
     group_size = 8
 
@@ -83,11 +97,15 @@ def split_group_axis(x: jax.Array, group_size: int) -> jax.Array:
     return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
 
 
-def group_pool(x: ArrayLike, group_size: int, *, reduce: str = "max") -> jax.Array:
+def group_pool(x: ArrayLike, group_size: int, *, reduce: Literal["max", "mean"] = "max") -> jax.Array:
     """The `"max"` or `"mean"` of each feature over the group: `(..., features × group_size)` to `(..., features)`.
 
-    `group_size` is 4 after a `P4` layer and 8 after `P4M`. The result turns with the image, and its channels no
-    longer permute.
+    The result turns with the image, and its channels no longer permute.
+
+    Args:
+        x: a group convolution's output, with channels ordered (feature, group element).
+        group_size: 4 after a `P4` layer, and 8 after `P4M`.
+        reduce: what to take over the group.
 
     >>> group_pool(jnp.arange(8.0), P4.group_size).tolist()
     [3.0, 7.0]

@@ -67,7 +67,14 @@ def _scramble(word: jax.Array) -> jax.Array:
 class Hashed(LookedUp):
     """Ties entries to `size` buckets by a hash of `seed` and their flat index. No table is stored.
 
-    The hash is the same on every platform and in every release. Give each layer its own seed.
+    The hash is the same on every platform and in every release.
+
+    Args:
+        size: the number of free values. `free` is `(size,)`.
+        seed: from 0 to 2³² − 1. Give each layer its own.
+
+    >>> sorted(set(Hashed(2, seed=1).expand(jnp.array([5, 7]), (4, 4)).ravel().tolist()))
+    [5, 7]
     """
 
     size: int

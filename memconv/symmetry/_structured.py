@@ -24,7 +24,13 @@ class Mirror(BuiltIn):
     """Ties entry `i` to entry `n−1−i` along each of `axes`. `free` is the leading corner, `⌈n/2⌉` long on those axes.
 
     `Mirror((0, 1))` keeps a quarter of a matrix. On a 2-D kernel, `Mirror(1)` makes each filter equal to its
-    left-right flip. Negative axes count from the end.
+    left-right flip.
+
+    Args:
+        axes: the mirrored axes of the full weight. Negative ones count from the end.
+
+    >>> Mirror(0).expand(jnp.array([1, 2, 3]), (5,)).tolist()
+    [1, 2, 3, 2, 1]
     """
 
     axes: int | Sequence[int]
@@ -76,6 +82,9 @@ class Transpose(_OfMatrices):
 
     With `W = [[A, B], [Bᵀ, D]]` and `A` of size `⌈n/2⌉`, the last `⌊n/2⌋` columns are `B`. The others hold `A` on and
     below their diagonal, and `D`'s upper triangle above it.
+
+    >>> Transpose().expand(jnp.array([[1, 2, 3]]), (2, 2)).tolist()
+    [[1, 3], [3, 2]]
     """
 
     def _free_shape(self, shape: Shape) -> Shape:
@@ -119,7 +128,13 @@ class _OfDiagonals(_OfMatrices):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Toeplitz(_OfDiagonals):
-    """Ties each diagonal of the last two axes: `W[i, j] = free[i − j + n − 1]` for `n` columns."""
+    """Ties each diagonal of the last two axes: `W[i, j] = free[i − j + n − 1]` for `n` columns.
+
+    For `m` rows, `free` is `(*leading, m + n − 1)`.
+
+    >>> Toeplitz().expand(jnp.array([1, 2, 3, 4]), (2, 3)).tolist()
+    [[3, 2, 1], [4, 3, 2]]
+    """
 
     def _free_shape(self, shape: Shape) -> Shape:
         return (*shape[:-2], sum(self._matrix(shape, square=False)) - 1)
@@ -131,7 +146,13 @@ class Toeplitz(_OfDiagonals):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Circulant(_OfDiagonals):
-    """Ties each wrapped diagonal of a square matrix: `W[i, j] = free[(i − j) mod n]`, so `free` is its first column."""
+    """Ties each wrapped diagonal of a square matrix: `W[i, j] = free[(i − j) mod n]`.
+
+    `free` is `(*leading, n)`: the first column of the matrix in the last two axes.
+
+    >>> Circulant().expand(jnp.array([1, 2, 3]), (3, 3)).tolist()
+    [[1, 3, 2], [2, 1, 3], [3, 2, 1]]
+    """
 
     def _free_shape(self, shape: Shape) -> Shape:
         self._matrix(shape, square=True)

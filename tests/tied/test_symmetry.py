@@ -128,3 +128,13 @@ def test_many_entries_tied_to_one(dtype):
     symmetry = Indexed(np.zeros((100, 1000), int), 1)
     gradient = jax.jit(jax.grad(lambda free, s: s.expand(free, (100, 1000)).sum()))(jnp.ones(1, dtype), symmetry)
     assert gradient[0] == dtype(100_000)
+
+
+@pytest.mark.parametrize("group", [P4, P4M])
+def test_the_order_of_group_elements(group):
+    free = np.arange(18.0).reshape(3, 3, 1, 2)
+    bank = group(lift=True).expand(free, (3, 3, 1, 2 * group.group_size))
+    for feature, element in np.ndindex(2, group.group_size):
+        turned = np.rot90(free[:, :, 0, feature], element % 4)
+        expected = np.fliplr(turned) if element >= 4 else turned
+        np.testing.assert_array_equal(bank[:, :, 0, feature * group.group_size + element], expected)
