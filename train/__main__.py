@@ -1,7 +1,7 @@
-"""`python -m train` is the `memconv` command."""
+"""`python -m train` is the `memconv` command in a checkout. Imports are relative, as the wheel renames the package."""
 
 import sys
 
-from train.cli import main
+from .cli import main
 
 sys.exit(main())

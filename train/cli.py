@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from train.errors import AgreedError, UserError, describe, is_user_error
+from .errors import AgreedError, UserError, describe, is_user_error
 
 
 def positive_integer(text: str) -> int:
@@ -48,7 +48,7 @@ def _train_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from train.config_files import DEFAULT, load_config
+    from .config_files import DEFAULT, load_config
 
     names, overrides = split_overrides(args.words)
     if len(names) > 1:
@@ -56,7 +56,7 @@ def _train(args: argparse.Namespace) -> None:
     name = names[0] if names else DEFAULT
     config = load_config(name, overrides)
 
-    from train import devices, run
+    from . import devices, run
 
     if _is_distributed(args):
         devices.connect(args.coordinator, args.processes, args.process_id)
@@ -86,7 +86,7 @@ def _eval_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _eval(args: argparse.Namespace) -> None:
-    from train.inference import evaluate_run
+    from .inference import evaluate_run
 
     evaluate_run(args.folder.expanduser(), args.overrides, as_json=args.json)
 
@@ -98,13 +98,13 @@ def _predict_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _predict(args: argparse.Namespace) -> None:
-    from train.inference import predict_files
+    from .inference import predict_files
 
     predict_files(args.folder, args.files, as_json=args.json)
 
 
 def _configs(_: argparse.Namespace) -> None:
-    from train.config_files import shipped_configs
+    from .config_files import shipped_configs
 
     for name, path in shipped_configs().items():
         first_line = path.read_text(encoding="utf-8").partition("\n")[0]
@@ -120,8 +120,8 @@ class _Command(NamedTuple):
 def _in_module(name: str, help: str) -> _Command:
     return _Command(
         help,
-        lambda parser: importlib.import_module(name).add_arguments(parser),
-        lambda args: importlib.import_module(name).run(args),
+        lambda parser: importlib.import_module(name, __package__).add_arguments(parser),
+        lambda args: importlib.import_module(name, __package__).run(args),
     )
 
 
@@ -129,8 +129,8 @@ _COMMANDS = {
     "train": _Command("train a ResNet-18, or resume its run", _train_arguments, _train),
     "eval": _Command("score a run on its test split", _eval_arguments, _eval),
     "predict": _Command("classify image files with a run", _predict_arguments, _predict),
-    "compare": _in_module("train.compare", "show the memory of configs side by side"),
-    "profile": _in_module("train.profile", "trace a config's step and plot its memory"),
+    "compare": _in_module(".compare", "show the memory of configs side by side"),
+    "profile": _in_module(".profile", "trace a config's step and plot its memory"),
     "configs": _Command("list the shipped configs", lambda parser: None, _configs),
 }
 

@@ -13,14 +13,15 @@ import jax
 from memconv.memory._residuals import saved_residuals
 from memconv.memory._tables import format_bytes, make_table
 from memconv.memory._targets import TARGETS, target_devices
-from train import compare_measure, compare_plot
-from train.cli import byte_size, split_overrides
-from train.config import Config
-from train.config_files import load_config
-from train.display import console, say
-from train.errors import UserError
-from train.planning import largest_batch, ordinary_twin, plain_twin, plan_if_possible
-from train.step import abstract_training, loss_function, with_shape
+
+from . import compare_measure, compare_plot
+from .cli import byte_size, split_overrides
+from .config import Config
+from .config_files import load_config
+from .display import console, say
+from .errors import UserError
+from .planning import largest_batch, ordinary_twin, plain_twin, plan_if_possible
+from .step import abstract_training, loss_function, with_shape
 
 _BYTE_COLUMNS = {
     "parameter_bytes": "params",

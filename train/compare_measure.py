@@ -1,11 +1,11 @@
-"""A config's step time and true peak. An allocator's peak cannot be reset, so each gets a new process: this module."""
+"""A config's step time and true peak. An allocator's peak cannot be reset, so each gets a new process."""
 
-import json
+import multiprocessing
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import Any
 
 import jax
@@ -13,11 +13,12 @@ import numpy as np
 
 from memconv.memory._report import MemoryReport
 from memconv.memory._tables import format_bytes
-from train.config import Config
-from train.devices import Devices
-from train.display import say
-from train.planning import is_out_of_memory
-from train.step import abstract_step, abstract_training
+
+from .config import Config
+from .devices import Devices
+from .display import say
+from .planning import is_out_of_memory
+from .step import abstract_step, abstract_training
 
 _MOST_STEPS, _MOST_SECONDS = 20, 2.0
 _UNMEASURED = dict.fromkeys(("device", "skipped", "step_seconds", "allocated_bytes", "reserved_bytes", "process_bytes"))
@@ -48,13 +49,11 @@ def title_and_caption(rows: list[dict[str, Any]]) -> tuple[str, str]:
 def measure(config: Config, label: str) -> dict[str, Any]:
     """The figures of `config` from a new process. Those that are missing are None, and "skipped" says why."""
     say(f"Measuring {label}")
-    # -P keeps a train.py in the working folder from hiding this package.
-    command = [sys.executable, "-P", "-m", __name__]
-    child = subprocess.run(command, input=config.model_dump_json().encode(), capture_output=True, check=False)
-    if child.returncode:
-        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return _UNMEASURED | {"skipped": f"its process ended with status {child.returncode}. {last_words}".strip()}
-    return _UNMEASURED | json.loads(child.stdout.splitlines()[-1])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        try:
+            return _UNMEASURED | child.submit(_figures, config).result()
+        except BrokenExecutor:
+            return _UNMEASURED | {"skipped": "its process died, perhaps for lack of memory"}
 
 
 def random_batch(config: Config) -> tuple[jax.Array, jax.Array]:
@@ -101,15 +100,11 @@ def _run_steps(config: Config) -> dict[str, Any]:
     }
 
 
-def _main() -> None:
+def _figures(config: Config) -> dict[str, Any]:
     try:
-        figures = _run_steps(Config.model_validate_json(sys.stdin.buffer.read()))
+        figures = _run_steps(config)
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
             raise
         figures = {"skipped": "the device ran out of memory"}
-    print(json.dumps(figures | {"device": jax.local_devices()[0].device_kind}))
-
-
-if __name__ == "__main__":
-    _main()
+    return figures | {"device": jax.local_devices()[0].device_kind}

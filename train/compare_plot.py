@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from memconv.memory._tables import format_bytes
-from train.errors import UserError
+
+from .errors import UserError
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _COLOURS = {"plain formula": "#d55e00", "ordinary": "#999999"}

@@ -1,4 +1,4 @@
-"""The keys of a config. `train.config_files` reads them from TOML files and the command line."""
+"""The keys of a config. `config_files` reads them from TOML files and the command line."""
 
 from typing import Annotated, Any, Literal, Self
 

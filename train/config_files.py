@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pydantic
+import tomli_w
 from pydantic_core import ErrorDetails
 
-from train.config import FIELDS, SECTIONS, Config
-from train.errors import UserError, nearest
-from train.text import printable, read_text
+from .config import FIELDS, Config
+from .errors import UserError, nearest
+from .text import printable, read_text
 
 DEFAULT = "digits"
 SHIPPED = Path(__file__).parent.parent / "configs"
@@ -58,16 +59,12 @@ def _validate(settings: dict[str, _Setting], overrides: Sequence[str]) -> Config
 
 def to_toml(config: Config) -> str:
     """`config` as a file that `load_config` reads back."""
-    lines = [f"format = {config.format}"]
-    for section in SECTIONS:
-        values = getattr(config, section).model_dump(mode="json", exclude_none=True)
-        lines += ["", f"[{section}]", *(f"{key} = {as_toml(value)}" for key, value in values.items())]
-    return "\n".join(lines) + "\n"
+    return tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
 
 
 def as_toml(value: Any) -> str:
-    """A value as it is written in a config."""
-    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")
+    """A value as a message shows it."""
+    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _find(name: str, folder: Path) -> Path:

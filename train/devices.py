@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from train.errors import AgreedError, UserError, describe, is_user_error
+from .errors import AgreedError, UserError, describe, is_user_error
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 

@@ -1,12 +1,9 @@
 """The terminal: results go to standard output, and progress to standard error."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from rich import progress
 from rich.console import Console
-
-T = TypeVar("T")
 
 
 def console(*, stderr: bool = False) -> Console:

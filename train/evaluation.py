@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from train.data.batches import Feeder
-from train.devices import Devices
+from .data.batches import Feeder
+from .devices import Devices
 
 
 class Score(NamedTuple):

@@ -1,9 +1,10 @@
 """The check that a step fits its device, before anything is allocated."""
 
 from memconv.memory._tables import format_bytes
-from train.config import Config
-from train.errors import UserError
-from train.planning import largest_batch
+
+from .config import Config
+from .errors import UserError
+from .planning import largest_batch
 
 
 def per_device(config: Config, devices: int) -> Config:

@@ -10,16 +10,17 @@ import numpy as np
 
 from memconv.models import Classifier, UnreadableError, load
 from memconv.models._run_format import checkpoints, read_record
-from train.config_files import apply_overrides
-from train.data.batches import Feeder
-from train.data.dataset import open_dataset
-from train.data.source import ImageFiles
-from train.devices import Devices
-from train.display import say
-from train.errors import UserError
-from train.evaluation import evaluate, make_scorer
-from train.run_folder import stored_config
-from train.text import printable
+
+from .config_files import apply_overrides
+from .data.batches import Feeder
+from .data.dataset import open_dataset
+from .data.source import ImageFiles
+from .devices import Devices
+from .display import say
+from .errors import UserError
+from .evaluation import evaluate, make_scorer
+from .run_folder import stored_config
+from .text import printable
 
 _CHUNK = 32
 
@@ -44,11 +45,12 @@ def evaluate_run(folder: Path, overrides: Sequence[str], *, as_json: bool) -> No
         )
     for note in dataset.notes:
         say(note)
+    test = dataset.test.decoded() if dataset.resident else dataset.test
     devices, classifier = Devices(1), load(folder)
     scorer = make_scorer(lambda model, x: model(preprocessing.from_pixels(x) if are_files else x), devices)
     with jax.set_mesh(devices.mesh):
         weights = jax.device_put(classifier, devices.replicated)
-        score = evaluate(scorer, weights, Feeder(dataset.test, devices, resident=False), config.train.part_size)
+        score = evaluate(scorer, weights, Feeder(test, devices, resident=False), config.train.part_size)
     split, step = "test" if is_new else config.data.split, int(checkpoints(folder)[-1].name)
     if as_json:
         print(json.dumps({"split": split, "step": step, "accuracy": score.accuracy, **score._asdict()}))

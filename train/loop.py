@@ -10,17 +10,18 @@ import numpy as np
 
 from memconv.memory._report import MemoryReport
 from memconv.models._run_format import RunRecord
-from train.config import Config
-from train.data.batches import Feeder, training_order
-from train.data.dataset import Dataset
-from train.devices import Devices, from_first, together
-from train.display import say, track
-from train.errors import AgreedError
-from train.evaluation import evaluate, make_scorer
-from train.fit import does_not_fit
-from train.planning import is_out_of_memory
-from train.run_folder import Progress, RunFolder
-from train.step import Training
+
+from .config import Config
+from .data.batches import Feeder, training_order
+from .data.dataset import Dataset
+from .devices import Devices, from_first, together
+from .display import say, track
+from .errors import AgreedError
+from .evaluation import evaluate, make_scorer
+from .fit import does_not_fit
+from .planning import is_out_of_memory
+from .run_folder import Progress, RunFolder
+from .step import Training
 
 # The host reads each loss this many steps late, so that the device never waits for it.
 _STEPS_AHEAD = 4

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import jax
 import optax
 
-from train.config import Config, OptimizerConfig
+from .config import Config, OptimizerConfig
 
 
 def make_schedule(options: OptimizerConfig, steps: int) -> optax.Schedule:

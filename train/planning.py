@@ -7,8 +7,9 @@ import math
 import jax
 
 from memconv.memory._report import MemoryReport, memory_report
-from train.config import MAX_BATCH, Config
-from train.step import abstract_step, with_shape
+
+from .config import MAX_BATCH, Config
+from .step import abstract_step, with_shape
 
 _INTERPOLATIONS = 8
 

@@ -15,14 +15,15 @@ from rich.console import Console
 from memconv.memory._report import MemoryReport
 from memconv.memory._residuals import Residual, SavedResiduals, saved_residuals
 from memconv.memory._tables import format_bytes
-from train.cli import split_overrides
-from train.compare_measure import random_batch, too_large
-from train.compare_plot import STYLE
-from train.config import Config
-from train.config_files import load_config
-from train.display import console, say
-from train.errors import UserError
-from train.step import abstract_step, abstract_training, loss_function, with_shape
+
+from .cli import split_overrides
+from .compare_measure import random_batch, too_large
+from .compare_plot import STYLE
+from .config import Config
+from .config_files import load_config
+from .display import console, say
+from .errors import UserError
+from .step import abstract_step, abstract_training, loss_function, with_shape
 
 _TRACED_STEPS = 3
 _PARTS = {"conv": "convolution", "norm": "normalisation"}

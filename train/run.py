@@ -7,16 +7,17 @@ from pathlib import Path
 import jax
 
 from memconv.models._run_format import RunRecord
-from train.config import DIGITS, Config
-from train.config_files import to_toml
-from train.data.dataset import Dataset, open_dataset
-from train.devices import Devices, gather, together
-from train.display import say
-from train.errors import UserError
-from train.loop import Loop, steps_per_epoch
-from train.planning import is_out_of_memory
-from train.run_folder import Progress, RunFolder, differences, open_run, versions
-from train.summary import summarize
+
+from .config import DIGITS, Config
+from .config_files import to_toml
+from .data.dataset import Dataset, open_dataset
+from .devices import Devices, gather, together
+from .display import say
+from .errors import UserError
+from .loop import Loop, steps_per_epoch
+from .planning import is_out_of_memory
+from .run_folder import Progress, RunFolder, differences, open_run, versions
+from .summary import summarize
 
 
 def with_absolute_paths(config: Config) -> Config:

@@ -21,10 +21,11 @@ from pydantic import BaseModel
 
 from memconv.models import _run_format as run_format
 from memconv.models._run_format import CHECKPOINTS, RECORD, RunRecord
-from train.config import Config
-from train.config_files import as_toml, to_toml
-from train.curves import plot_curves
-from train.errors import UserError
+
+from .config import Config
+from .config_files import as_toml, to_toml
+from .curves import plot_curves
+from .errors import UserError
 
 CONFIG, METRICS, CURVES, SUMMARY = "config.toml", "metrics.jsonl", "curves.png", "summary.json"
 _PROGRESS = "progress.json"

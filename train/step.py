@@ -10,9 +10,10 @@ from flax import nnx
 
 from memconv.models import Preprocessing, ResNet18
 from memconv.models._classifier import split_network
-from train.augment import augment
-from train.config import DIGITS, Config
-from train.optimizer import make_optimizer
+
+from .augment import augment
+from .config import DIGITS, Config
+from .optimizer import make_optimizer
 
 
 class TrainState(NamedTuple):
@@ -107,7 +108,7 @@ def with_shape(config: Config) -> Config:
         return config.replace(
             data={"size": data.size or 8, "channels": data.channels or 1, "classes": data.classes or 10}
         )
-    from train.data.dataset import open_dataset
+    from .data.dataset import open_dataset
 
     return open_dataset(config).pin(config)
 

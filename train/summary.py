@@ -5,12 +5,13 @@ import json
 from typing import Any
 
 from memconv.memory._tables import format_bytes, make_table
-from train.config import Config
-from train.devices import Devices
-from train.display import console, say
-from train.fit import per_device
-from train.planning import ordinary_twin, plain_twin, plan_if_possible
-from train.run_folder import SUMMARY, Progress, RunFolder
+
+from .config import Config
+from .devices import Devices
+from .display import console, say
+from .fit import per_device
+from .planning import ordinary_twin, plain_twin, plan_if_possible
+from .run_folder import SUMMARY, Progress, RunFolder
 
 
 def summarize(folder: RunFolder, config: Config, examples: int, devices: Devices, progress: Progress) -> None:

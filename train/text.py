@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from train.errors import UserError
+from .errors import UserError
 
 MAX_TEXT_BYTES = 16_000_000
 

@@ -1,7 +1,6 @@
 """What happens to an image between its file and the network, in training and afterwards."""
 
 from pathlib import Path
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,6 @@ from pydantic import BaseModel, ConfigDict
 
 from memconv.models._errors import UnreadableError
 from memconv.models._images import Shape, conform, read_image
-
-Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 class Preprocessing(BaseModel):
@@ -37,7 +34,7 @@ class Preprocessing(BaseModel):
         mean, std = (jnp.broadcast_to(np.float32(values), images.shape) for values in (self.mean, self.std))
         return (images - mean) / std
 
-    def from_pixels(self, pixels: Array) -> Array:
+    def from_pixels[Array: (np.ndarray, jax.Array)](self, pixels: Array) -> Array:
         """Pixels that run from 0 to 255, as float32 in the training data's units."""
         return self.black + pixels.astype(np.float32) * ((self.white - self.black) / 255)
 

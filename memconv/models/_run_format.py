@@ -10,7 +10,7 @@ A folder under checkpoints/ gets its number only once it is whole. Every later r
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import jax
 from pydantic import BaseModel, ConfigDict
@@ -25,8 +25,6 @@ FORMAT = 1
 RECORD = "run.json"
 CHECKPOINTS = "checkpoints"
 _ARRAYS = "arrays"
-
-Tree = TypeVar("Tree")
 
 
 class RunRecord(BaseModel):

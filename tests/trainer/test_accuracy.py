@@ -1,21 +1,28 @@
-"""The shipped digits configs reach what the docs say."""
+"""Each digits row of the results in docs/training.md, less than a point below what it says."""
+
+import re
+from pathlib import Path
 
 import pytest
 from trainer.helpers import memconv, metrics
 
 from train.config_files import shipped_configs
 
+PAGE = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+ROW = r"^\| `memconv train ?(digits\S*)?(?: ?train\.seed=N`, for N from (\d) to (\d)|`) \| 359 \| ([\d.]+)%"
+CLAIMS = [
+    (name or "digits", seed, float(percent))
+    for name, first, last, percent in re.findall(ROW, PAGE, re.MULTILINE)
+    for seed in range(int(first or 0), int(last or 0) + 1)
+]
+
+
+def test_each_digits_config_has_a_result():
+    assert {name for name, _, _ in CLAIMS} == {name for name in shipped_configs() if name.startswith("digits")}
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith("digits")])
-def test_accuracy_on_the_digits(name, tmp_path):
-    assert memconv("train", name, "--out", tmp_path, "--devices", 1) == 0
-    assert metrics(tmp_path)[-1]["test_accuracy"] >= (0.97 if name in ("digits", "digits-compressed") else 0.95)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 2])
-@pytest.mark.parametrize("name", ["digits-distance", "digits-adder"])
-def test_recipes_with_fast_templates_do_not_rest_on_one_seed(name, seed, tmp_path):
+@pytest.mark.parametrize(("name", "seed", "percent"), CLAIMS)
+def test_accuracy_on_the_digits(name, seed, percent, tmp_path):
     assert memconv("train", name, f"train.seed={seed}", "--out", tmp_path, "--devices", 1) == 0
-    assert metrics(tmp_path)[-1]["test_accuracy"] >= 0.95
+    assert 100 * metrics(tmp_path)[-1]["test_accuracy"] > percent - 0.7  # Another processor's rounding moves 2 images.

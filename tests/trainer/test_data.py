@@ -1,8 +1,10 @@
 import gzip
+import importlib.util
 import os
 import pickle
 import shutil
 import struct
+import sys
 import tarfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,6 +29,7 @@ from train.errors import UserError
 X, Y = shades(30)
 X_TEST, Y_TEST = shades(9, seed=1)
 FASHION = Path("/usr/share/datasets/fashion-mnist")
+needs_grain = pytest.mark.skipif(not importlib.util.find_spec("grain"), reason="Grain has no build for Python 3.15")
 
 
 def dataset(path, **keys):
@@ -275,7 +278,7 @@ def test_a_folder_with_a_test_split_that_lacks_a_class(tmp_path, test):
         dataset(tmp_path)
 
 
-@pytest.mark.parametrize("resident_mb", [0, 1])
+@pytest.mark.parametrize("resident_mb", [pytest.param(0, marks=needs_grain), 1])
 def test_a_damaged_image_is_found_before_training(tmp_path, resident_mb):
     write_folder(tmp_path / "train", X, Y.astype(str))
     write_folder(tmp_path / "test", X_TEST, Y_TEST.astype(str))
@@ -298,6 +301,28 @@ def test_no_data(tmp_path):
         dataset(tmp_path)
 
 
+def test_a_folder_with_two_data_sets_is_refused(tmp_path):
+    for name in "ab":
+        np.savez(tmp_path / f"{name}.npz", x=X, y=Y)
+    with pytest.raises(UserError, match=r"both a\.npz and b\.npz; set data\.path"):
+        dataset(tmp_path)
+    write_idx(tmp_path / "MNIST" / "raw")
+    write_cifar(tmp_path / "cifar", 10, "")
+    with pytest.raises(UserError, match=r"both IDX and CIFAR files; set data\.path"):
+        dataset(tmp_path)
+
+
+def test_only_streamed_image_files_need_grain(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "grain", None)
+    write_folder(tmp_path / "images", X, Y.astype(str))
+    np.savez(tmp_path / "a.npz", x=X, y=Y)
+    streamed_arrays = dataset(tmp_path / "a.npz", resident_mb=0).measure()
+    assert dataset(tmp_path / "images").decoded().measure().mean == pytest.approx(streamed_arrays.mean, abs=3)
+    with pytest.raises(UserError, match=r"^.*needs Grain.*raise data\.resident_mb$"):
+        dataset(tmp_path / "images", resident_mb=0).decoded().measure()
+
+
+@needs_grain
 def test_streamed_and_resident_batches_are_the_same(tmp_path):
     write_folder(tmp_path, X, Y.astype(str))
     streamed, resident = dataset(tmp_path, resident_mb=0).decoded(), dataset(tmp_path).decoded()

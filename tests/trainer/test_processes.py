@@ -18,21 +18,18 @@ from memconv.models._run_format import checkpoints
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 PATIENCE = 600
-COMMAND = "import sys; from _memconv_command import main; sys.exit(main())"
 
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts `memconv train` on one device, from a folder with a train.py and a configs/ of the user's."""
-    (tmp_path / "train.py").write_text("raise SystemExit('imported the wrong train')")
-    (tmp_path / "configs").mkdir()
+    """Starts `python -m train train` on one device, in a folder of its own."""
     env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy") and key != "XLA_FLAGS"}
     env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
-    env["PYTHONPATH"] = os.pathsep.join([".", str(Path(__file__).parents[2])])
+    env["PYTHONPATH"] = str(Path(__file__).parents[2])
     with contextlib.ExitStack() as stack:
 
         def started(*words):
-            command = [sys.executable, "-c", COMMAND, "train", *map(str, words)]
+            command = [sys.executable, "-m", "train", "train", *map(str, words)]
             options = {"cwd": tmp_path, "env": env, "stderr": subprocess.PIPE, "text": True}
             process = stack.enter_context(subprocess.Popen(command, **options))
             stack.callback(process.kill)

@@ -1,8 +1,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -200,10 +198,3 @@ def test_folders_that_cannot_be_loaded(run, tmp_path):
         (run / "run.json").write_text(content)
         with pytest.raises(UnreadableError, match=message):
             load(run)
-
-
-def test_load_works_beside_a_train_py_of_the_user_s(unbroken, tmp_path):
-    (tmp_path / "train.py").write_text("raise SystemExit('imported train')")
-    program = f"from memconv.models import load; print(len(load({str(unbroken)!r}).class_names))"
-    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert result.stdout == "3\n", result.stderr

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from train.data.source import Split
-from train.devices import Devices
+from ..devices import Devices
+from ..errors import UserError
+from .source import Split
 
 _READ_AHEAD = 512
 
@@ -22,9 +23,18 @@ def training_order(count: int, batch_size: int, seed: int, epoch: int) -> np.nda
 
 
 def host_batches(split: Split, order: np.ndarray, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Images and labels in `order`, read ahead by Grain's threads."""
-    import grain
-
+    """Images and labels in `order`. Grain's threads read image files ahead."""
+    if isinstance(split.images, np.ndarray):
+        parts = np.split(order, range(batch_size, len(order), batch_size))
+        yield from ((split.images[rows], split.labels[rows]) for rows in parts)
+        return
+    try:
+        import grain
+    except ModuleNotFoundError:
+        raise UserError(
+            f"{split.origin}: streaming its images needs Grain, which has no build for Python 3.15: "
+            "use Python 3.14, or raise data.resident_mb"
+        ) from None
     examples = grain.MapDataset.range(len(order)).map(lambda at: (split.images[order[at]], split.labels[order[at]]))
     options = grain.ReadOptions(num_threads=min(os.cpu_count() or 1, 32), prefetch_buffer_size=_READ_AHEAD)
     with contextlib.closing(iter(examples.to_iter_dataset(options).batch(batch_size))) as batches:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
-from train.errors import UserError, reading
+from ..errors import UserError, reading
 
 MAX_MEMBER_BYTES = 2_000_000_000
 ARCHIVES = (".tar", ".tar.gz", ".tgz", ".zip")

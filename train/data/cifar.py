@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from train.data.bundles import Member
-from train.data.labels import check_range, parse_class_names
-from train.data.pickles import load_table
-from train.data.source import Source, Split
-from train.errors import UserError, reading
-from train.text import decode
+from ..errors import UserError, reading
+from ..text import decode
+from .bundles import Member
+from .labels import check_range, parse_class_names
+from .pickles import load_table
+from .source import Source, Split
 
 NAMES = (
     r"((?:data_batch_[1-5]|test_batch|train|test)(?:\.bin|\.mat)?"

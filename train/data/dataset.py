@@ -12,16 +12,17 @@ import numpy as np
 from memconv.models._images import Shape, conform
 from memconv.models._preprocessing import Preprocessing
 from memconv.models._run_format import RunRecord
-from train.config import DIGITS, Config
-from train.data import cifar, idx
-from train.data.batches import host_batches
-from train.data.bundles import ARCHIVES, read_bundle
-from train.data.folders import read_folder
-from train.data.labels import match_classes, number_classes
-from train.data.npz import read_npz
-from train.data.source import ImageFiles, Source, Split, check_size
-from train.display import track
-from train.errors import UserError
+
+from ..config import DIGITS, Config
+from ..display import track
+from ..errors import UserError
+from . import cifar, idx
+from .batches import host_batches
+from .bundles import ARCHIVES, read_bundle
+from .folders import read_folder
+from .labels import match_classes, number_classes
+from .npz import read_npz
+from .source import ImageFiles, Source, Split, check_size
 
 _PUBLISHED = re.compile(f"{idx.NAMES}|{cifar.NAMES}", re.IGNORECASE)
 _CHUNK_BYTES = 2**22
@@ -63,12 +64,9 @@ class Dataset:
 
     def decoded(self) -> "Dataset":
         """The data set with its image files read into arrays, if it is small enough."""
-        if not self.resident or not isinstance(self.train.images, ImageFiles):
+        if not self.resident:
             return self
-        train, test = (
-            dataclasses.replace(split, images=np.concatenate(list(_chunks(split)))) for split in (self.train, self.test)
-        )
-        return dataclasses.replace(self, train=train, test=test)
+        return dataclasses.replace(self, train=self.train.decoded(), test=self.test.decoded())
 
     def measure(self) -> Preprocessing:
         """The training images' statistics. It reads both splits, so that a damaged file is found before training."""
@@ -113,6 +111,7 @@ def _digits() -> Source:
 
 
 def _read(path: Path, config: Config) -> Source:
+    """The first of these that `path` is or holds: IDX or CIFAR files, sub-folders of images, an archive or an .npz."""
     if not path.exists():
         raise UserError(f"data.path = {str(path)!r}: no such file or folder; name your data with data.path=PATH")
     if path.is_file() and path.suffix.lower() == ".npz":
@@ -122,17 +121,20 @@ def _read(path: Path, config: Config) -> Source:
     if not path.is_dir() and not path.name.lower().endswith(ARCHIVES):
         raise UserError(f"{path}: data.path must be a folder, an .npz file, or an archive of IDX or CIFAR files")
     members = read_bundle(path, _PUBLISHED)
-    if any(name.endswith(("-images", "-labels")) for name in members):
-        return idx.read_idx(path, members)
-    if source := cifar.read_cifar(path, members):
-        return source
+    published = [source for read in (idx.read_idx, cifar.read_cifar) if (source := read(path, members))]
+    if len(published) > 1:
+        raise UserError(f"{path}: holds both IDX and CIFAR files; set data.path to the folder of one")
+    if published:
+        return published[0]
     if not path.is_dir():
         raise UserError(f"{path}: holds no IDX or CIFAR files. Unpack an archive of images, and name its folder")
-    entries = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
+    entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
     packed = [entry for entry in entries if entry.name.lower().endswith((*ARCHIVES, ".npz"))]
-    if len(packed) == 1 and not any(map(Path.is_dir, entries)):
-        return _read(packed[0], config)
-    return read_folder(path, config)
+    if not packed or any(map(Path.is_dir, entries)):
+        return read_folder(path, config)
+    if len(packed) > 1:
+        raise UserError(f"{path}: holds both {packed[0].name} and {packed[1].name}; set data.path to one of them")
+    return _read(packed[0], config)
 
 
 def _one_shape(splits: Sequence[Split], config: Config) -> Sequence[Split]:
@@ -176,9 +178,6 @@ def _fingerprint(*splits: Split) -> str:
 
 
 def _chunks(split: Split) -> Iterator[np.ndarray]:
-    images = split.images
-    count = max(_CHUNK_BYTES // math.prod(images.shape[1:]), 1)
-    if isinstance(images, np.ndarray):
-        return (images[start : start + count] for start in range(0, len(split), count))
+    count = max(_CHUNK_BYTES // math.prod(split.images.shape[1:]), 1)
     batches = host_batches(split, np.arange(len(split)), count)
     return (chunk for chunk, _ in track(batches, "Reading images", total=math.ceil(len(split) / count)))

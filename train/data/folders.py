@@ -10,9 +10,10 @@ import numpy as np
 
 from memconv.models._images import SUFFIXES, Shape, open_image
 from memconv.models._run_format import RECORD
-from train.config import Config
-from train.data.source import ImageFiles, Source, Split
-from train.errors import UserError
+
+from ..config import Config
+from ..errors import UserError
+from .source import ImageFiles, Source, Split
 
 _TRAIN = ("train", "training")
 _TEST = ("test", "testing", "val", "valid", "validation")

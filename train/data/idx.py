@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from train.data.bundles import Member
-from train.data.source import Source, Split
-from train.errors import UserError
+from ..errors import UserError
+from .bundles import Member
+from .source import Source, Split
 
 NAMES = r"(?:[^.].*)?(train|t10k|test)[-_.](images|labels)[-_.]idx[13][-_.]ubyte(?:\.gz)?"
 
@@ -20,7 +20,9 @@ _FASHION_CLASSES = (
 )  # fmt: skip
 
 
-def read_idx(path: Path, members: dict[str, Member]) -> Source:
+def read_idx(path: Path, members: dict[str, Member]) -> Source | None:
+    if not any(name.endswith(("-images", "-labels")) for name in members):
+        return None
     members = {name.replace("test", "t10k"): member for name, member in members.items()}
     train, test = (_split(path, members, name) for name in ("train", "t10k"))
     is_fashion = zlib.crc32(train.labels.tobytes()) == _FASHION_LABELS_CRC

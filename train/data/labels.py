@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from train.config import DataConfig
-from train.data.source import Source, Split
-from train.errors import UserError, nearest
-from train.text import read_text
+from ..config import DataConfig
+from ..errors import UserError, nearest
+from ..text import read_text
+from .source import Source, Split
 
 _NUMBER = r'(?P<quote>"?)(?P<number>\d{1,9})(?:\.0)?(?P=quote)'
 _NUMBERED = (

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from train.data.source import Source, Split, check_size
-from train.errors import UserError, reading
+from ..errors import UserError, reading
+from .source import Source, Split, check_size
 
 _IMAGES, _LABELS = ("x", "images", "data"), ("y", "labels", "target", "targets")
 _TRAIN, _TEST = ("train", ""), ("test", "val", "valid", "validation")

@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from memconv.models._images import Shape, read_image
-from train.errors import UserError
+
+from ..display import track
+from ..errors import UserError
 
 MAX_ARRAY_BYTES = 16_000_000_000
 
@@ -59,6 +62,14 @@ class Split:
 
     def take(self, indices: np.ndarray) -> "Split":
         return Split(self.images.take(indices, axis=0), self.labels[indices], self.origin)
+
+    def decoded(self) -> "Split":
+        """The split with its image files read into one array."""
+        if isinstance(self.images, np.ndarray):
+            return self
+        with ThreadPoolExecutor() as threads:
+            images = threads.map(self.images.__getitem__, range(len(self)))
+            return Split(np.stack(list(track(images, "Reading images", total=len(self)))), self.labels, self.origin)
 
 
 @dataclasses.dataclass(frozen=True)
