@@ -56,13 +56,14 @@ def _train(args: argparse.Namespace) -> None:
     name = names[0] if names else DEFAULT
     config = load_config(name, overrides)
 
-    from . import devices, run
+    from .devices import Devices, connect
+    from .run import default_folder, train, with_absolute_paths
 
     if _is_distributed(args):
-        devices.connect(args.coordinator, args.processes, args.process_id)
-    config = run.with_absolute_paths(config)
-    out = args.out.expanduser() if args.out else run.default_folder(name, config)
-    run.train(config, out, devices.Devices(args.devices), args.memory_limit)
+        connect(args.coordinator, args.processes, args.process_id)
+    config = with_absolute_paths(config)
+    out = args.out.expanduser() if args.out else default_folder(name, config)
+    train(config, out, Devices(args.devices), args.memory_limit)
 
 
 def _is_distributed(args: argparse.Namespace) -> bool:

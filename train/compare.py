@@ -14,8 +14,9 @@ from memconv.memory._residuals import saved_residuals
 from memconv.memory._tables import format_bytes, make_table
 from memconv.memory._targets import TARGETS, target_devices
 
-from . import compare_measure, compare_plot
 from .cli import byte_size, split_overrides
+from .compare_measure import COLUMNS, measure, title_and_caption
+from .compare_plot import check_path, save_plot
 from .config import Config
 from .config_files import load_config
 from .display import console, say
@@ -53,13 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     networks = _networks(*split_overrides(args.words))
     if args.plot:
-        compare_plot.check_path(args.plot.expanduser())
+        check_path(args.plot.expanduser())
     configs: dict[Config, str] = {}  # Networks that are the same are compiled once.
     for name, form, config in networks:
         configs.setdefault(config, f"{name} ({form})")
 
     # Measuring comes first: once this process starts JAX, it reserves most of a GPU.
-    measured = {config: compare_measure.measure(config, label) for config, label in configs.items() if args.measure}
+    measured = {config: measure(config, label) for config, label in configs.items() if args.measure}
     _check_target(args.target)
     # One network compiles while the next is traced, except on a real GPU, whose memory the compiler uses.
     with ThreadPool(2 if args.target or jax.default_backend() == "cpu" else 1) as pool:
@@ -75,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         _show(rows, target, args.fit)
     if args.plot:
-        compare_plot.save(rows, target, args.plot.expanduser())
+        save_plot(rows, target, args.plot.expanduser())
 
 
 def _networks(names: list[str], overrides: list[str]) -> list[_Network]:
@@ -148,4 +149,4 @@ def _show(rows: list[dict[str, Any]], target: str, fit: int | None) -> None:
         largest = {"largest batch": lambda row: f"{row['largest_batch'] or 'none fits'}"}
         _print_table(rows, largest, f"Planned to fit {format_bytes(fit)} on {target}", "")
     if "measured" in rows[0]:
-        _print_table(rows, compare_measure.COLUMNS, *compare_measure.title_and_caption(rows))
+        _print_table(rows, COLUMNS, *title_and_caption(rows))

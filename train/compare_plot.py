@@ -41,7 +41,7 @@ def _draw(axes: Axes, places: list[float], sizes: list[int | None], colours: lis
 
 
 @rc_context(STYLE)
-def save(rows: list[dict[str, Any]], target: str, path: Path) -> None:
+def save_plot(rows: list[dict[str, Any]], target: str, path: Path) -> None:
     """Draw a bar for each row in each panel, grouped by config."""
     places: list[float] = []
     headings = {}

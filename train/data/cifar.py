@@ -13,7 +13,7 @@ from .labels import check_range, parse_class_names
 from .pickles import load_table
 from .source import Source, Split
 
-NAMES = (
+CIFAR_NAMES = (
     r"((?:data_batch_[1-5]|test_batch|train|test)(?:\.bin|\.mat)?"
     r"|batches\.meta(?:\.txt|\.mat)?|meta(?:\.mat)?|fine_label_names\.txt)"
 )

@@ -16,15 +16,16 @@ from memconv.models._run_format import RunRecord
 from ..config import DIGITS, Config
 from ..display import track
 from ..errors import UserError
-from . import cifar, idx
 from .batches import host_batches
 from .bundles import ARCHIVES, read_bundle
+from .cifar import CIFAR_NAMES, read_cifar
 from .folders import read_folder
+from .idx import IDX_NAMES, read_idx
 from .labels import match_classes, number_classes
 from .npz import read_npz
 from .source import ImageFiles, Source, Split, check_size
 
-_PUBLISHED = re.compile(f"{idx.NAMES}|{cifar.NAMES}", re.IGNORECASE)
+_PUBLISHED = re.compile(f"{IDX_NAMES}|{CIFAR_NAMES}", re.IGNORECASE)
 _CHUNK_BYTES = 2**22
 
 
@@ -121,7 +122,7 @@ def _read(path: Path, config: Config) -> Source:
     if not path.is_dir() and not path.name.lower().endswith(ARCHIVES):
         raise UserError(f"{path}: data.path must be a folder, an .npz file, or an archive of IDX or CIFAR files")
     members = read_bundle(path, _PUBLISHED)
-    published = [source for read in (idx.read_idx, cifar.read_cifar) if (source := read(path, members))]
+    published = [source for read in (read_idx, read_cifar) if (source := read(path, members))]
     if len(published) > 1:
         raise UserError(f"{path}: holds both IDX and CIFAR files; set data.path to the folder of one")
     if published:

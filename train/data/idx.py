@@ -11,7 +11,7 @@ from ..errors import UserError
 from .bundles import Member
 from .source import Source, Split
 
-NAMES = r"(?:[^.].*)?(train|t10k|test)[-_.](images|labels)[-_.]idx[13][-_.]ubyte(?:\.gz)?"
+IDX_NAMES = r"(?:[^.].*)?(train|t10k|test)[-_.](images|labels)[-_.]idx[13][-_.]ubyte(?:\.gz)?"
 
 # IDX files hold no class names, and Fashion-MNIST's have the same file names as MNIST's: its labels tell it apart.
 _FASHION_LABELS_CRC = 0x2ED6E46A
