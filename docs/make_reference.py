@@ -72,7 +72,7 @@ def page(module: griffe.Module) -> str:
     text = "\n\n".join(part.strip() for part in parts)
     # The signature has the types, and this form of them links to pages that are not here.
     text = re.sub(r" \(<code>.*?</code>\)|<code>.*?</code> – ", "", text)
-    return re.sub(r"\n{3,}", "\n\n", text) + "\n"
+    return re.sub(r"\n{3,}", "\n\n", text).replace("\n\n```\n", "\n```\n") + "\n"
 
 
 def pages() -> dict[str, str]:
