@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,7 @@ class Conv:
     padding: str = "SAME"
     metric: str = "l1"
     per_channel: bool = False
-    reduce: str | None = None
+    reduce: Literal["min", "mean", "softmin"] | None = None
     dtype: str = "float32"
     mean: float = 0.0
 

@@ -6,6 +6,7 @@ The Flax layers are in `memconv.nnx` and `memconv.linen`, and the networks in `m
 from memconv import initializers, policies, symmetry
 from memconv._ops.accumulate import accumulate
 from memconv._ops.adder import adder_conv
+from memconv._ops.custom import custom_conv
 from memconv._ops.distance import best_match, distance_conv
 from memconv._ops.mex import mex_pool
 from memconv._ops.similarity import similarity_conv
@@ -19,6 +20,7 @@ __all__ = [
     "adder_conv",
     "best_match",
     "compress_residuals",
+    "custom_conv",
     "distance_conv",
     "initializers",
     "memory_report",

@@ -7,24 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 
-def is_likely_target() -> bool:
-    """Whether the program being traced is probably for a CPU. Only lowering knows, so no value may rest on this."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return (jax.default_backend() if device is None else device.device_kind) == "cpu"
-
-
 def written(tree: Any) -> Any:
     """`tree`, written to memory as it is. A loop that XLA fuses with a reshape or a gather is not vectorised."""
     return lax.optimization_barrier(tree)
-
-
-@jax.custom_jvp
-def cotangent_written(a: jax.Array) -> jax.Array:
-    """`a`, whose cotangent is `written`."""
-    return a
-
-
-cotangent_written.defjvps(lambda change, _, a: written(change))
 
 
 def threaded(index: jax.Array) -> jax.Array:

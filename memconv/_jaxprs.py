@@ -65,6 +65,12 @@ class Step:
         jaxprs = jaxprs_in_params(self.equation.params) if self.name in ("scan", "cond", "remat2", "shard_map") else ()
         return [Graph(ClosedJaxpr(j, [None] * len(j.constvars)), (*self.calls, self.equation)) for j in jaxprs]
 
+    @property
+    def line(self) -> str:
+        """The innermost line outside JAX that led to this step."""
+        lines = (source_info_util.summarize(equation.source_info) for equation in (self.equation, *self.calls[::-1]))
+        return next(filter(None, lines), "an unknown line")
+
     def origin(self) -> contextlib.AbstractContextManager[None]:
         """A context that gives new operations the names and source lines of this one."""
         names = source_info_util.current_name_stack() + self.name_stack

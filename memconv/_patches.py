@@ -1,7 +1,10 @@
-"""Every window of a block of input, written out."""
+"""Windows of an input, written out."""
+
+import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from memconv._window import Window
@@ -11,10 +14,7 @@ MOST_SLICES = 12
 
 
 def patches(x: jax.Array, window: Window) -> jax.Array:
-    """`(N, *spatial, C)` to `(N, *positions, groups, taps, C // groups)`.
-
-    Made of slices and reshapes, so its transpose needs no scatter and gives the same bits on every run.
-    """
+    """Every window: `(N, *spatial, C)` to `(N, *positions, groups, taps, C // groups)`."""
     x = window.pad(x)
     x = x.reshape(*x.shape[:-1], window.groups, x.shape[-1] // window.groups)
     for i in reversed(range(window.rank)):
@@ -33,15 +33,26 @@ def _unfold(x: jax.Array, axis: int, tap_axis: int, count: int, stride: int, tap
         starts = range(0, taps * dilation, dilation)
         cuts = [lax.slice_in_dim(x, start, start + (count - 1) * stride + 1, stride, axis) for start in starts]
         return jnp.stack(cuts, tap_axis)
-    if taps <= count:
-        return jnp.moveaxis(_shifted_copies(x, axis, taps, dilation, count, stride), axis, tap_axis)
-    return jnp.moveaxis(_shifted_copies(x, axis, count, stride, taps, dilation), axis + 1, tap_axis)
+    index = stride * jnp.arange(count, dtype=jnp.int32)[:, None] + dilation * jnp.arange(taps, dtype=jnp.int32)[None]
+    return jnp.moveaxis(jnp.take(x, index, axis, mode="clip"), axis + 1, tap_axis)
 
 
-def _shifted_copies(x: jax.Array, axis: int, copies: int, shift: int, count: int, step: int) -> jax.Array:
-    """`x[i·shift + j·step]` along new axes (i, j): copies of x end to end, read back in rows longer by `shift`."""
-    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    tiled = jnp.broadcast_to(jnp.expand_dims(x, axis), (*before, copies, length, *after))
-    widths = [(0, copies * shift if i == axis else 0) for i in range(x.ndim)]
-    rows = jnp.pad(lax.collapse(tiled, axis, axis + 2), widths).reshape(*before, copies, length + shift, *after)
-    return lax.slice_in_dim(rows, 0, (count - 1) * step + 1, step, axis + 1)
+def windows_at(
+    x: jax.Array, window: Window, example: jax.Array, position: jax.Array, group: jax.Array | None = None
+) -> jax.Array:
+    """The windows of a padded `x` at flat output positions: `(..., taps, C // groups)` of each one's `group`, or with
+    none `(..., groups, taps, C // groups)`. The three indices broadcast together."""
+    channels, pitches = x.shape[-1] // window.groups, [math.prod(x.shape[axis + 2 :]) for axis in range(window.rank)]
+    corners = zip(jnp.unravel_index(position, window.output_shape), window.strides, pitches, strict=True)
+    start = sum(p * stride * pitch for p, stride, pitch in corners) + jnp.zeros_like(example)
+    example = jnp.broadcast_to(example, start.shape)
+    if group is None:
+        start, example, group = (
+            start[..., None],
+            example[..., None],
+            lax.broadcast_to_rank(jnp.arange(window.groups, dtype=jnp.int32), start.ndim + 1),
+        )
+    taps = np.tensordot(np.multiply(pitches, window.dilation), np.indices(window.shape), 1).reshape(-1, 1)
+    within = lax.broadcast_to_rank((taps + np.arange(channels)).astype(np.int32), start.ndim + 2)
+    index = example[..., None, None], (start + group * channels)[..., None, None] + within
+    return lax.collapse(x, 1).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -18,7 +18,12 @@ def over_batch(fn: Callable[..., Any], batch_rank: int, batched: Sequence[Any], 
     def local(batched: Sequence[Any], shared: Sequence[Any]) -> Any:
         batch = batched[0].shape[:batch_rank]
         flat = jax.tree.map(lambda a: a.reshape(math.prod(batch), *a.shape[batch_rank:]), batched)
-        results = fn(*_varying_alike([*flat, *shared]))
+        arrays, count = varying_alike([*flat, *shared]), len(flat)
+        if jax.export.is_symbolic_dim(math.prod(batch)):  # Blocks and tiles need a known size.
+            results = lax.map(lambda one: fn(*jax.tree.map(lambda a: a[None], one), *arrays[count:]), arrays[:count])
+            results = jax.tree.map(lambda a: a[:, 0], results)
+        else:
+            results = fn(*arrays)
         return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), results)
 
     meshes = [
@@ -56,7 +61,7 @@ def _with_auto_axes(axes: Sequence[tuple[str, ...]], shape: Sequence[int], mesh:
     return axes
 
 
-def _varying_alike(arrays: list[Any]) -> list[Any]:
+def varying_alike(arrays: list[Any]) -> list[Any]:
     """Inside `shard_map`, mark all arrays as varying over the same axes. The transpose sums their gradients."""
 
     def varying(a: jax.Array) -> frozenset[Any]:

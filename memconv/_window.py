@@ -171,6 +171,11 @@ class Window:
         )
 
     @property
+    def has_zeros(self) -> bool:
+        """Whether the padding adds zeros."""
+        return self.mode == "constant" and max(map(max, self.pads)) > 0
+
+    @property
     def low_pads(self) -> tuple[int, ...]:
         return tuple(lo for lo, _ in self.pads)
 

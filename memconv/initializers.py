@@ -13,7 +13,7 @@ from memconv import _checks
 from memconv._contraction.sums import summing_dtype
 from memconv._ops.distance import distance_conv
 from memconv._reductions import ragged
-from memconv._reductions.distances import z_normalized
+from memconv._reductions.normalization import z_normalized
 from memconv._window import Ints, Padding, Window, is_integer, positive_integer
 
 

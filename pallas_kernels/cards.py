@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh
 
-_OLDEST_JAX = (0, 11, 2)
 # On 7.5 Mosaic aborts the process, and on 12.0 it fails to compile.
 _CAPABILITIES = ("8.0", "8.6", "8.9", "9.0", "10.0")
 # An abstract device has only a name. The first pattern that matches gives its compute capability.
@@ -59,10 +58,6 @@ def announced(card: Card) -> contextlib.AbstractContextManager[None]:
 
 def why_unsupported(card: Card, dtype: jnp.dtype) -> str | None:
     """Why the kernels cannot run on `card` in `dtype`, or None if they can."""
-    if jax.__version_info__ < _OLDEST_JAX:
-        return (
-            f"the kernels need jax {'.'.join(map(str, _OLDEST_JAX))} and Python 3.12, and this is jax {jax.__version__}"
-        )
     if card.capability not in _CAPABILITIES:
         known = card.capability or "unknown"
         return f"the kernels need a compute capability in {_CAPABILITIES}, and {card.name}'s is {known}"

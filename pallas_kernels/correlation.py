@@ -96,6 +96,7 @@ def correlate(
     dtypes: Sequence[jnp.dtype],
     card: Card,
     interpret: Any,
+    combine: str = "sum",
 ) -> list[jax.Array]:
     """Σ term(moving, kernels, fixed) over taps and channels.
 
@@ -135,7 +136,9 @@ def correlate(
             )
 
         bounds = next(((ref[phase], ref[phase + 1]) for ref in phase_starts_gmem), (0, len(lines.tap)))
-        sums = skeleton.accumulate(tile, lambda x, k: term(x, k, resident), len(dtypes), bounds, lines.steps, line)
+        sums = skeleton.accumulate(
+            tile, lambda x, k: term(x, k, resident), len(dtypes), bounds, lines.steps, line, combine
+        )
         for ref, total in zip(results_gmem, sums, strict=True):
             skeleton.store_tile(ref.at[here], total)
 

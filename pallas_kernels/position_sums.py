@@ -27,6 +27,7 @@ def sum_onto_outputs(
     dtypes: Any,
     card: Card,
     interpret: Any,
+    combine: str,
 ) -> list[jax.Array]:
     """Σ term over taps and channels, as `(N, *positions, F)`."""
     shift, phase = np.divmod(_taps(geometry) * geometry.dilation, geometry.strides)
@@ -36,7 +37,7 @@ def sum_onto_outputs(
     taps = Taps(geometry.window, geometry.output_shape, shift, source, np.zeros_like(source), 1)
     fixed = [in_groups(a, geometry.groups)[None] for a in outputs]
     kernels = [_by_tap(a, geometry) for a in kernels]
-    results = correlate("sum_onto_outputs", term, taps, moving, kernels, fixed, dtypes, card, interpret)
+    results = correlate("sum_onto_outputs", term, taps, moving, kernels, fixed, dtypes, card, interpret, combine)
     return [a.reshape(*a.shape[1:-2], -1) for a in results]
 
 

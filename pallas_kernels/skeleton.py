@@ -66,9 +66,11 @@ def accumulate(
     lines: tuple[Any, Any],
     steps: int,
     line: Callable[[jax.Array], Line],
+    combine: str = "sum",
 ) -> list[jax.Array]:
     """`count` tiles of Σ term(rows, columns), over the `steps` of `line(i)` for each `i` in `range(*lines)`."""
     unroll = tiles.unroll(tile, steps)
+    start, add = {"sum": (0, lax.add), "max": (-jnp.inf, lax.max), "min": (jnp.inf, lax.min)}[combine]
 
     def one_line(i: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
         vectors = line(i)
@@ -77,12 +79,12 @@ def accumulate(
             for u in range(unroll):
                 refs = vectors(j * unroll + u)
                 rows, columns = ([_load_vector(tile, ref, axis) for ref in refs[axis]] for axis in (0, 1))
-                sums = [total + value for total, value in zip(sums, term(rows, columns), strict=True)]
+                sums = [add(total, value) for total, value in zip(sums, term(rows, columns), strict=True)]
             return sums
 
         return lax.fori_loop(0, steps // unroll, turn, sums)
 
-    zeros = [plgpu.layout_cast(jnp.zeros(tile.shape, jnp.float32), _layout(tile)) for _ in range(count)]
+    zeros = [plgpu.layout_cast(jnp.full(tile.shape, start, jnp.float32), _layout(tile)) for _ in range(count)]
     return lax.fori_loop(*lines, one_line, zeros)
 
 

@@ -1,5 +1,5 @@
-"""The windowed contraction under the similarity, distance and adder layers.
+"""The windowed contraction under the similarity, distance, adder and custom layers.
 
-`metrics` defines each term and its derivatives, `convolve` makes a layer of one, `primitive` sums any term over
-all windows, and `backend` chooses between `xla` and `pallas`. `reference` is the plain formula.
+`convolve` makes a layer of a term, `primitive` sums any term over all windows and differentiates that sum, and
+`backend` hands it to one of `backends`, as the `formula` that `simplify` has made of it.
 """

@@ -1,8 +1,10 @@
-"""Which back end runs: what the caller asked for, and what the card and the installed JAX allow."""
+"""Which back end runs: what the caller asked for, and what the platform and the term allow."""
 
 import dataclasses
+import functools
+import typing
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,43 +12,96 @@ import jax.numpy as jnp
 # The one private import: JAX has a public switch for interpret mode, but no public way to read it.
 from jax._src.config import pallas_tpu_interpret_mode_context_manager as _interpret_mode
 
-from memconv._contraction.backends import pallas, xla
-from memconv._contraction.sums import Operands, Sum, summing_dtype
+from memconv import _checks
+from memconv._contraction.backends import cpu, pallas, xla
+from memconv._contraction.derivatives import finite_or_zero
+from memconv._contraction.formula import Formula
+from memconv._contraction.simplify import run_simplified
+from memconv._contraction.sums import Counts, Fold, Operands, State, Sum, summing_dtype
 from pallas_kernels.cards import Card, current_card, why_unsupported
 
-IMPLEMENTATIONS = ("auto", "pallas", "xla", "reference")
+Implementation = Literal["auto", "pallas", "xla", "reference"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
     """An implementation with its circumstances, fixed when a layer is traced so that its gradients agree."""
 
-    implementation: str
+    implementation: Implementation
     card: Card
     interpret: Any
 
     @classmethod
-    def of(cls, implementation: str, dtype: jnp.dtype) -> "Backend":
-        if not isinstance(implementation, str) or implementation not in IMPLEMENTATIONS:
-            raise ValueError(f"implementation must be one of {IMPLEMENTATIONS}, got implementation={implementation!r}")
+    def of(cls, implementation: Implementation, dtype: jnp.dtype) -> "Backend":
+        _checks.one_of("implementation", implementation, typing.get_args(Implementation))
         card = current_card()
         if implementation == "pallas" and (reason := why_unsupported(card, dtype)):
-            raise ValueError(f"implementation='pallas' cannot run: {reason}. Use 'auto' or 'xla'")
+            raise _cannot_run(reason)
         return cls(implementation, card, _interpret_mode.value if implementation == "pallas" else None)
 
     def run(self, platform: str, job: Sum, operands: Operands) -> Sequence[jax.Array]:
         """`job` in the form that suits `platform`."""
-        if self.implementation == "pallas" and platform != "cuda" and not self.interpret:
-            raise ValueError(
-                "implementation='pallas' cannot run: it needs an NVIDIA GPU, and this program is being compiled for "
-                f"{'a CPU' if platform == 'cpu' else 'another platform'}. Use 'auto' or 'xla', or run the kernels in "
-                "interpret mode under jax.experimental.pallas.mosaic_gpu.force_gpu_interpret_mode()"
-            )
-        if any(a.size == 0 for a in jax.tree.leaves(operands)):
+        job, operands = _with_padding_marked(job, operands)
+        chosen = self._chosen(platform, job, operands)
+        if any(a.size == 0 for a in operands.flat):
             return [jnp.zeros(job.shape(operands), dtype) for dtype in job.dtypes]
-        kernels_run = platform == "cuda" and not why_unsupported(self.card, summing_dtype(operands))
-        if self.implementation == "pallas" or (
-            self.implementation == "auto" and kernels_run and pallas.suits(job, operands)
-        ):
-            return pallas.run(job, operands, self.card, self.interpret)
-        return xla.run(job, operands, cpu=platform == "cpu")
+        run = functools.partial(run_simplified, chosen.run)
+        if job.combine != "logsumexp":
+            return run(job, operands)
+
+        def shifted(inputs: Any, kernels: Any, outputs: Any) -> list[jax.Array]:
+            return [jnp.exp(job.term(inputs, kernels, outputs)[0] - outputs[-1])]
+
+        shift = finite_or_zero(run(dataclasses.replace(job, combine="max"), operands)[0])
+        operands = operands._replace(outputs=(*operands.outputs, shift))
+        term = Formula.of(shifted, [[shift.dtype] * count for count in operands.counts])
+        return [shift + jnp.log(run(dataclasses.replace(job, term=term, combine="sum"), operands)[0])]
+
+    def fold(self, platform: str, fold: Fold, job: Sum, operands: Operands, valid: jax.Array, rate: jax.Array) -> State:
+        """`fold` of `job` in the form that suits `platform`."""
+        job, operands = _with_padding_marked(job, operands)
+        chosen = self._chosen(platform, job, operands)
+        if not valid.size:
+            return fold.empty((0, operands.kernels[0].shape[-1]), rate.dtype)
+        return chosen.fold(fold, job, operands, valid, rate)
+
+    def _chosen(self, platform: str, job: Sum, operands: Operands) -> Any:
+        """What has this platform's `run` and `fold`."""
+        if self.implementation == "pallas" or (self.implementation == "auto" and platform == "cuda"):
+            reason = why_unsupported(self.card, summing_dtype(operands)) or pallas.why_not(job.term)
+            if platform != "cuda" and not self.interpret:
+                reason = (
+                    "it needs an NVIDIA GPU or jax.experimental.pallas.mosaic_gpu.force_gpu_interpret_mode(), and this "
+                    f"program is being compiled for {'a CPU' if platform == 'cpu' else 'another platform'}"
+                )
+            if reason and self.implementation == "pallas":
+                raise _cannot_run(reason)
+            if not reason and (self.implementation == "pallas" or pallas.suits(job, operands)):
+                return pallas.Kernels(self.card, self.interpret)
+        if platform == "cpu" and cpu.suits(job):
+            return cpu
+        return xla.Xla(fuses=platform != "cpu")
+
+
+def _cannot_run(reason: str) -> ValueError:
+    return ValueError(f"implementation='pallas' cannot run: {reason}. Use 'auto' or 'xla'")
+
+
+def with_formula(job: Sum, counts: Counts) -> Sum:
+    """`job`, with its term as a formula of four groups: the operands, and whether the tap lies inside the input."""
+    if isinstance(job.term, Formula):
+        return job
+    dtypes = [*([job.term.dtype] * count for count in counts), [bool]]
+    return dataclasses.replace(job, term=Formula.of(lambda *groups: job.term(*groups[:3], *groups[3]), dtypes))
+
+
+def _with_padding_marked(job: Sum, operands: Operands) -> tuple[Sum, Operands]:
+    """The job as back ends take it. A term that asks whether a tap is inside the input gets an input of ones."""
+    job = with_formula(job, operands.counts)
+    formula: Formula = job.term
+    if not any(3 in op.groups for op in formula.ops):
+        return dataclasses.replace(job, term=dataclasses.replace(formula, dtypes=formula.dtypes[:3])), operands
+    operands = operands._replace(inputs=(*operands.inputs, jnp.ones_like(operands.inputs[0], jnp.bfloat16)))
+    dtypes = [[summing_dtype(operands)] * count for count in operands.counts]
+    term = Formula.of(lambda *groups: formula(*groups, [groups[0][-1] != 0]), dtypes)
+    return dataclasses.replace(job, term=term), operands

@@ -1,31 +1,19 @@
 """Cutting a windowed sum into blocks of positions, so that a back end's copies have a bounded size."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from memconv._chunking import block_shape
+from memconv._contraction.formula import Formula
+from memconv._contraction.simplify import zero_without_outputs
 from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum, summing_dtype
 from memconv._hints import threaded
-from memconv._window import Window
 
 Run = Callable[[Sum, Operands], Sequence[jax.Array]]
-
-
-def even_share(total: int, limit: int) -> int:
-    """The size of equal parts that cover `total`, about `limit` at most, and exactly if a near size can."""
-    parts = -(-total // max(limit, 1))
-    return -(-total // next((n for n in range(parts, parts * 3 // 2 + 1) if total % n == 0), parts))
-
-
-def block_shape(window: Window, batch: int, positions: int) -> tuple[int, int]:
-    """(examples, rows of the first spatial axis) of a block of about `positions` output positions."""
-    height, *others = window.output_shape
-    rows = positions // math.prod(others)
-    return even_share(batch, rows // height), even_share(height, rows)
 
 
 def in_blocks(run: Run, job: Sum, operands: Operands, positions: int) -> Sequence[jax.Array]:
@@ -36,7 +24,7 @@ def in_blocks(run: Run, job: Sum, operands: Operands, positions: int) -> Sequenc
     if window.mode != "constant" or (rows < height and window != window.after_padding()):
         return _with_padding_written(run, job, operands, positions)
     if (examples, rows) == (batch, height):
-        return job.in_steps(run, operands)
+        return run(job, operands)
 
     dtype = summing_dtype(operands)
     adds = job.onto == KERNELS or (job.onto == INPUTS and (rows < height or batch % examples > 0))
@@ -68,7 +56,7 @@ def in_blocks(run: Run, job: Sum, operands: Operands, positions: int) -> Sequenc
             block = block + cut(total, starts[job.onto], block.shape[1]) if adds else block
             return lax.dynamic_update_slice(total, block, starts[job.onto], allow_negative_indices=False)
 
-        return list(map(stored, totals, part.in_steps(run, Operands(inputs, kernels, outputs))))
+        return list(map(stored, totals, run(part, Operands(inputs, kernels, outputs))))
 
     # The zeros wait for the operands. Else XLA fills every layer's totals at the start of a step, and holds them all.
     zero, operands = lax.optimization_barrier((jnp.zeros(()), operands))
@@ -86,3 +74,24 @@ def _with_padding_written(run: Run, job: Sum, operands: Operands, positions: int
     fold = jax.linear_transpose(window.pad, jax.ShapeDtypeStruct(job.shape(operands), dtype))
     results = in_blocks(run, dataclasses.replace(inner, dtypes=(dtype,) * len(job.dtypes)), padded, positions)
     return [fold(result)[0].astype(dtype) for result, dtype in zip(results, job.dtypes, strict=True)]
+
+
+def reversed_sum(job: Sum, operands: Operands) -> tuple[Sum, Operands]:
+    """A sum onto the inputs, at stride 1, as a layer that slides the reversed kernels over the outputs."""
+    w, term = job.window, zero_without_outputs(job.term)
+    pads = tuple((span - 1 - low, span - 1 - high) for span, (low, high) in zip(w.spans, w.pads, strict=True))
+
+    def turned(kernel: jax.Array) -> jax.Array:
+        kernel = jnp.flip(kernel, range(w.rank)).reshape(*kernel.shape[:-1], w.groups, -1)
+        return lax.collapse(kernel.swapaxes(-3, -1), -2)
+
+    return (
+        Sum(
+            Formula.of(lambda g, kernels, x: term(x, kernels, g), term.dtypes[::-1]),
+            OUTPUTS,
+            dataclasses.replace(w, input_shape=w.output_shape, pads=pads),
+            job.dtypes,
+            exact=job.exact,
+        ),
+        Operands(operands.outputs, tuple(map(turned, operands.kernels)), operands.inputs),
+    )

@@ -7,8 +7,7 @@ for a CPU never imports or traces the GPU kernels.
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,120 +15,79 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from memconv._contraction.backend import Backend
-from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum, Term
+from memconv._contraction import derivatives
+from memconv._contraction.backend import Backend, with_formula
+from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Counts, Operands, Sum, summing_dtype
+from memconv._contraction.terms import Term
+from memconv._sharding import varying_alike
 
 _contract_p = Primitive("windowed_sum")
 _contract_p.multiple_results = True
 
-Counts = tuple[int, ...]
-
 
 def contract(job: Sum, operands: Operands, backend: Backend) -> list[jax.Array]:
-    """Compute `job`. Inside `shard_map`, all operands must vary over the same mesh axes."""
-    return _contract_p.bind(*itertools.chain(*operands), job=job, counts=tuple(map(len, operands)), backend=backend)
+    """Compute `job`, whose term may be any function."""
+    job, operands = traced(job, operands)
+    return _contract_p.bind(*varying_alike(operands.flat), job=job, counts=operands.counts, backend=backend)
 
 
-def _grouped(flat: Sequence[Any], counts: Counts) -> Operands:
-    rest = iter(flat)
-    return Operands(*(tuple(itertools.islice(rest, count)) for count in counts))
+def traced(job: Sum, operands: Operands) -> tuple[Sum, Operands]:
+    """`job` with a `Term`. The scalars that its function closes over become kernels, and so get their gradients."""
+    dtype, shape = summing_dtype(operands), operands.kernels[0].shape
+    term, captured = Term.of(job.term, operands.counts, dtype)
+    more = (jnp.broadcast_to(a.astype(dtype).reshape(()), shape) for a in captured)
+    return dataclasses.replace(job, term=term), operands._replace(kernels=(*operands.kernels, *more))
 
 
-@_contract_p.def_impl
-def _run_eagerly(*flat: jax.Array, **params: Any) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return jax.jit(functools.partial(_contract_p.bind, **params))(*flat)
+def register(primitive: Primitive, run: Callable[..., Sequence[jax.Array]]) -> None:
+    """Have `primitive` expand into `run(platform, *arrays, **params)` once the platform is known."""
+
+    def lower(platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
+        # An exported program may meet any machine, and must not need this library.
+        portable = ctx.module_context.lowering_parameters.for_export and params["backend"].implementation == "auto"
+        params |= {"backend": dataclasses.replace(params["backend"], implementation="xla")} if portable else {}
+        # Inside shard_map the back ends see one device's arrays, and need not track which mesh axes they vary over.
+        local = [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in ctx.avals_in]
+        return mlir.lower_fun(functools.partial(run, platform, **params))(ctx.replace(avals_in=local), *values)
+
+    @functools.lru_cache(256)
+    def compiled(**params: Any) -> Callable[..., list[jax.Array]]:
+        return jax.jit(functools.partial(primitive.bind, **params))
+
+    @primitive.def_impl
+    def run_eagerly(*flat: jax.Array, job: Sum, counts: Counts, **params: Any) -> list[jax.Array]:
+        with jax.disable_jit(False):  # A formula is known again, however often its term is traced.
+            return compiled(job=with_formula(job, counts), counts=counts, **params)(*flat)
+
+    mlir.register_lowering(primitive, functools.partial(lower, "other"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
 
 
 @_contract_p.def_abstract_eval
 def _result_types(*avals: Any, job: Sum, counts: Counts, backend: Backend) -> list[Any]:
-    shape = job.shape(_grouped(avals, counts))
+    shape = job.shape(Operands.of(avals, counts))
     return [avals[0].update(shape=shape, dtype=dtype, weak_type=False) for dtype in job.dtypes]
 
 
-def _lower(platform: str, ctx: Any, *values: Any, job: Sum, counts: Counts, backend: Backend) -> Any:
-    def run(*flat: jax.Array) -> Sequence[jax.Array]:
-        return backend.run(platform, job, _grouped(flat, counts))
-
-    # Inside shard_map the back ends see one device's arrays, and need not track which mesh axes they vary over.
-    local = [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in ctx.avals_in]
-    return mlir.lower_fun(run)(ctx.replace(avals_in=local), *values)
-
-
-mlir.register_lowering(_contract_p, functools.partial(_lower, "other"))
-for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(_contract_p, functools.partial(_lower, _platform), platform=_platform)
-
-
-def _replaced(values: Sequence[Any], where: Sequence[bool], new: Sequence[Any]) -> list[Any]:
-    rest = iter(new)
-    return [next(rest) if chosen else value for value, chosen in zip(values, where, strict=True)]
-
-
-@functools.lru_cache(256)
-def _tangent_term(term: Term, counts: Counts, moving: tuple[bool, ...]) -> Term:
-    """The derivative of `term`. Each group of operands is followed by the tangents of its `moving` members."""
-
-    def tangent(*groups: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-        primals = [value for group, count in zip(groups, counts, strict=True) for value in group[:count]]
-        tangents = [value for group, count in zip(groups, counts, strict=True) for value in group[count:]]
-
-        def of_moving(*values: jax.Array) -> tuple[jax.Array, ...]:
-            return term(*_grouped(_replaced(primals, moving, values), counts))
-
-        return jax.jvp(of_moving, list(itertools.compress(primals, moving)), tangents)[1]
-
-    return tangent
+def _run(platform: str, *flat: jax.Array, job: Sum, counts: Counts, backend: Backend) -> Sequence[jax.Array]:
+    return backend.run(platform, job, Operands.of(flat, counts))
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, job: Sum, counts: Counts, backend: Backend) -> Any:
-    if job.after:
-        steps = functools.partial(job.in_steps, functools.partial(contract, backend=backend))
-        return jax.jvp(
-            lambda *flat: steps(_grouped(flat, counts)), tuple(primals), tuple(map(ad.instantiate_zeros, tangents))
-        )
-    operands = _grouped(primals, counts)
-    given = [[t for t in group if not isinstance(t, ad.Zero)] for group in _grouped(tangents, counts)]
-    term = _tangent_term(job.term, counts, tuple(not isinstance(t, ad.Zero) for t in tangents))
-    both = Operands(*((*group, *more) for group, more in zip(operands, given, strict=True)))
-    return contract(job, operands, backend), contract(dataclasses.replace(job, term=term), both, backend)
-
-
-@functools.lru_cache(256)
-def _transposed_term(term: Term, counts: Counts, linear: tuple[bool, ...], old_onto: int, onto: int) -> Term:
-    """The transpose of `term` in its `linear` operands of kind `onto`. Cotangents follow group `old_onto`."""
-    fixed_counts = [group.count(False) for group in _grouped(linear, counts)]
-
-    def transposed(*groups: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-        fixed = [value for group, count in zip(groups, fixed_counts, strict=True) for value in group[:count]]
-        values = _replaced([jnp.zeros_like(fixed[0])] * len(linear), [not flag for flag in linear], fixed)
-        operands, chosen = _grouped(values, counts), _grouped(linear, counts)[onto]
-
-        def of_linear(*new: jax.Array) -> tuple[jax.Array, ...]:
-            return term(*(_replaced(g, chosen, new) if kind == onto else g for kind, g in enumerate(operands)))
-
-        pullback = jax.vjp(of_linear, *itertools.compress(operands[onto], chosen))[1]
-        return pullback(tuple(groups[old_onto][fixed_counts[old_onto] :]))
-
-    return transposed
+    run = functools.partial(contract, backend=backend)
+    return derivatives.jvp(run, job, Operands.of(primals, counts), Operands.of(tangents, counts))
 
 
 def _transpose(cotangents: Sequence[Any], *flat: Any, job: Sum, counts: Counts, backend: Backend) -> list[Any]:
-    linear = tuple(map(ad.is_undefined_primal, flat))
-    groups = [tuple(a for a in group if not ad.is_undefined_primal(a)) for group in _grouped(flat, counts)]
-    groups[job.onto] += tuple(map(ad.instantiate_zeros, cotangents))
-    results: list[jax.Array] = []
-    for onto, group in enumerate(_grouped(flat, counts)):
-        if dtypes := tuple(a.aval.dtype for a in group if ad.is_undefined_primal(a)):
-            term = _transposed_term(job.term, counts, linear, job.onto, onto)
-            results += contract(Sum(term, onto, job.window, dtypes), Operands(*groups), backend)
-    return _replaced([None] * len(flat), linear, results)
+    run = functools.partial(contract, backend=backend)
+    return derivatives.transpose(run, job, Operands.of(flat, counts), list(map(ad.instantiate_zeros, cotangents)))
 
 
 def _batch(flat: Sequence[Any], axes: Sequence[int | None], *, job: Sum, counts: Counts, backend: Backend) -> Any:
     """The mapped axis joins the batch if all its members share kernels and gradients; otherwise, the groups."""
     size = next(a.shape[axis] for a, axis in zip(flat, axes, strict=True) if axis is not None)
-    operands, mapped = _grouped(flat, counts), _grouped(axes, counts)
+    operands, mapped = Operands.of(flat, counts), Operands.of(axes, counts)
     as_batch = job.onto != KERNELS and all(axis is None for axis in mapped.kernels)
     place = 0 if as_batch else job.window.rank + 1
 
@@ -148,6 +106,7 @@ def _batch(flat: Sequence[Any], axes: Sequence[int | None], *, job: Sum, counts:
     return [a.reshape(*a.shape[:place], size, length, *a.shape[place + 1 :]) for a in results], [place] * len(results)
 
 
+register(_contract_p, _run)
 ad.primitive_jvps[_contract_p] = _jvp
 ad.primitive_transposes[_contract_p] = _transpose
 batching.primitive_batchers[_contract_p] = _batch

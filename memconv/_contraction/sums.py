@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,13 @@ import jax.numpy as jnp
 from memconv._window import Window
 
 INPUTS, KERNELS, OUTPUTS = range(3)
+
+Combine = Literal["sum", "max", "min", "logsumexp"]
+Counts = tuple[int, ...]
+State = tuple[jax.Array, ...]
+
+# What each combination makes of no terms.
+IDENTITY = {"sum": 0.0, "max": -jnp.inf, "min": jnp.inf, "logsumexp": -jnp.inf}
 
 
 class Operands(NamedTuple):
@@ -20,28 +28,43 @@ class Operands(NamedTuple):
     kernels: tuple[Any, ...]  # (*window, C // groups, F)
     outputs: tuple[Any, ...] = ()  # (N, *positions, F)
 
+    @classmethod
+    def of(cls, flat: Sequence[Any], counts: Counts) -> "Operands":
+        rest = iter(flat)
+        return cls(*(tuple(itertools.islice(rest, count)) for count in counts))
 
-Term = Callable[[Sequence[jax.Array], Sequence[jax.Array], Sequence[jax.Array]], tuple[jax.Array, ...]]
+    @property
+    def flat(self) -> list[Any]:
+        return list(itertools.chain(*self))
+
+    @property
+    def counts(self) -> Counts:
+        return tuple(map(len, self))
 
 
 @dataclasses.dataclass(frozen=True)
 class Sum:
-    """An elementwise `term` of every (position, tap, channel, filter), summed onto the shape of one kind of operand.
+    """A `term` of every (position, tap, channel, filter), summed onto the shape of one kind of operand.
 
-    Onto OUTPUTS this is a layer; onto INPUTS and KERNELS, its gradients. The term takes the three groups of
-    `Operands` and returns one value for each of `dtypes`. Unless it is summed onto OUTPUTS, it must be 0 where all
-    outputs are 0, as any gradient is: back ends fill their tiles that way.
+    Onto OUTPUTS this is a layer; onto INPUTS and KERNELS, its gradients.
 
-    `after` is applied to each sum, a block at a time, so that the sums themselves are never held whole.
-    `fusable` lets a CPU compute them inside the loop that reads them: see `Distance.grouped_sums`.
+    Attributes:
+        term: takes a scalar for each operand, in three groups, then whether the tap lies inside the input; returns one
+            value for each of `dtypes`. A back end gets it as a `Formula` of the three groups alone. Unless it is summed
+            onto OUTPUTS, it is 0 where all outputs are 0, as any gradient is: back ends may fill their tiles that way.
+        combine: onto OUTPUTS, what takes the place of the sum. A back end never meets "logsumexp". A NaN wins.
+        rooted: onto OUTPUTS, whether a square root follows, before the result is rounded to its type.
+        exact: whether each operation of the term must round on its own, with no fused multiply-add: the gradient of a
+            maximum finds the winning terms by computing them again.
     """
 
-    term: Term
+    term: Any
     onto: int
     window: Window
     dtypes: tuple[jnp.dtype, ...]
-    after: Callable[[jax.Array], jax.Array] | None = None
-    fusable: bool = False
+    combine: Combine = "sum"
+    rooted: bool = False
+    exact: bool = False
 
     def shape(self, operands: Operands) -> tuple[int, ...]:
         """The shape of each result."""
@@ -49,12 +72,49 @@ class Sum:
             return tuple(operands[self.onto][0].shape)
         return (operands.inputs[0].shape[0], *self.window.output_shape, operands.kernels[0].shape[-1])
 
-    def in_steps(self, run: Callable[["Sum", Operands], Sequence[jax.Array]], operands: Operands) -> list[jax.Array]:
-        """This sum, from a `run` that knows nothing of `after`."""
-        if not self.after:
-            return list(run(self, operands))
-        sums = run(Sum(self.term, self.onto, self.window, (summing_dtype(operands),) * len(self.dtypes)), operands)
-        return [self.after(a).astype(dtype) for a, dtype in zip(sums, self.dtypes, strict=True)]
+    def finished(self, sums: Sequence[jax.Array]) -> list[jax.Array]:
+        """The results, from the sums."""
+        return [(jnp.sqrt(a) if self.rooted else a).astype(dtype) for a, dtype in zip(sums, self.dtypes, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Fold:
+    """A reduction over each example's positions, of a `Sum` onto OUTPUTS with one result that is never written.
+
+    It has no derivative. The sum's window has no padding, and its third group of operands holds a value for each
+    window and input channel: `(N, *positions, C)`. Beside the operands come `valid`, the int32 number of leading
+    positions, in row-major order, that take part in each example, and a scalar `rate`. The final state is `(N, F)`.
+
+    The functions are elementwise, and a state's parts are of the sum's type or int32.
+
+    Attributes:
+        start: the state of no positions. A Python int makes its part int32.
+        lift: from a result and its position to the state of that one position.
+        merge: from `rate` and two states to one, in any order and grouping.
+        append: the same, perhaps cheaper, if the second state's positions all follow the first's.
+    """
+
+    start: tuple[float | int, ...]
+    lift: Callable[[jax.Array, jax.Array], State]
+    merge: Callable[[jax.Array, State, State], State]
+    append: Callable[[jax.Array, State, State], State]
+
+    def dtypes(self, wide: jnp.dtype) -> list[jnp.dtype]:
+        return [jnp.dtype(jnp.int32) if isinstance(value, int) else wide for value in self.start]
+
+    def empty(self, shape: Sequence[int], wide: jnp.dtype) -> State:
+        return tuple(jnp.full(shape, *part) for part in zip(self.start, self.dtypes(wide), strict=True))
+
+    def reduce(self, rate: jax.Array, states: State, axis: int) -> State:
+        """`states`, merged along `axis`."""
+        # A reduction's function cannot close over a traced value, so the rate travels with each state.
+        rates = jnp.broadcast_to(rate, states[0].shape)
+
+        def merge(a: State, b: State) -> State:
+            return (*self.merge(either := jnp.maximum(a[-1], b[-1]), a[:-1], b[:-1]), either)
+
+        start = (*self.empty((), rate.dtype), jnp.zeros((), rate.dtype))
+        return jax.lax.reduce((*states, rates), start, merge, (axis,))[:-1]
 
 
 def summing_dtype(*arrays: Any) -> jnp.dtype:

@@ -6,15 +6,13 @@ import numbers
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from memconv import _checks, _names
-from memconv._contraction.backend import Backend
-from memconv._contraction.convolve import Convolution
-from memconv._contraction.metrics import ADDER
+from memconv import _checks
+from memconv._contraction.backend import Backend, Implementation
+from memconv._contraction.convolve import Convolution, convolve
+from memconv._contraction.metrics import adder
 from memconv._contraction.sums import summing_dtype
-from memconv._sharding import over_batch
 from memconv._window import Ints, Padding, Window
 
 
@@ -27,7 +25,7 @@ def adder_conv(
     strides: Ints = 1,
     kernel_dilation: Ints = 1,
     feature_group_count: int = 1,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """`y = −Σ|x − kernel|` over each window, with surrogate gradients (Chen et al., "AdderNet", 2020).
 
@@ -64,12 +62,7 @@ def adder_conv(
         if eta is not None:
             # Outside the batch's devices and in float32: the norm is the whole gradient's, and float16 would overflow.
             kernel = _with_gradient_norm(float(eta) * math.sqrt(kernel.size), kernel.astype(summing_dtype(kernel)))
-        return checkpoint_name(_adder(window, Backend.of(implementation, dtype), dtype, x, kernel), _names.LAYER_OUTPUT)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _adder(window: Window, backend: Backend, dtype: jnp.dtype, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return -over_batch(Convolution(ADDER, window, backend, dtype), window.batch_rank(x), [x], [kernel])
+        return convolve(Convolution(adder, window, Backend.of(implementation, dtype), dtype), x, kernel)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,27 +1,24 @@
 """Distances between windows and filters, and their reductions over positions."""
 
-import dataclasses
-import functools
-import math
-from typing import Any
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from memconv import _checks, _hints, _names
-from memconv._contraction.backend import Backend
-from memconv._contraction.metrics import L1, SQUARED_L2
-from memconv._reductions import ragged, reductions
+from memconv import _checks, _names
+from memconv._contraction.backend import Backend, Implementation
+from memconv._contraction.metrics import l1, squared_l2
+from memconv._reductions import ragged
 from memconv._reductions.distances import Distance
-from memconv._reductions.pieces import map_pieces
-from memconv._sharding import over_batch
+from memconv._reductions.matching import Matching, match
 from memconv._window import Ints, Padding, Window
 
+Metric = Literal["l1", "l2", "squared_l2"]
+Reduce = Literal["min", "mean", "softmin"] | None
+
 # Each metric's term, and whether a square root follows the sum.
-METRICS = {"l1": (L1, False), "l2": (SQUARED_L2, True), "squared_l2": (SQUARED_L2, False)}
+METRICS = {"l1": (l1, False), "l2": (squared_l2, True), "squared_l2": (squared_l2, False)}
 REDUCTIONS = (None, "min", "mean", "softmin")
 
 
@@ -29,9 +26,9 @@ def distance_conv(
     x: ArrayLike,
     kernel: ArrayLike,
     *,
-    metric: str = "l2",
+    metric: Metric = "l2",
     per_channel: bool = False,
-    reduce: str | None = None,
+    reduce: Reduce = None,
     temperature: ArrayLike = 1.0,
     lengths: ArrayLike | None = None,
     normalize: bool = False,
@@ -39,7 +36,7 @@ def distance_conv(
     strides: Ints = 1,
     kernel_dilation: Ints = 1,
     feature_group_count: int = 1,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """The distance between each window of `x` and each filter.
 
@@ -76,9 +73,9 @@ def best_match(
     x: ArrayLike,
     kernel: ArrayLike,
     *,
-    metric: str = "l2",
+    metric: Metric = "l2",
     per_channel: bool = False,
-    reduce: str | None = "min",
+    reduce: Reduce = "min",
     temperature: ArrayLike = 1.0,
     lengths: ArrayLike | None = None,
     normalize: bool = False,
@@ -86,7 +83,7 @@ def best_match(
     strides: Ints = 1,
     kernel_dilation: Ints = 1,
     feature_group_count: int = 1,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """The least distance of each filter, as `distance_conv(..., reduce="min")` gives it, and where it lies.
 
@@ -111,13 +108,13 @@ def _match(
     x: Any,
     kernel: Any,
     *,
-    metric: str,
+    metric: Metric,
     per_channel: bool,
-    reduce: str | None,
+    reduce: Reduce,
     temperature: Any,
     lengths: Any,
     normalize: bool,
-    implementation: str,
+    implementation: Implementation,
     **geometry: Any,
 ) -> tuple[jax.Array, ...]:
     _checks.one_of("metric", metric, METRICS)
@@ -131,10 +128,10 @@ def _match(
         lengths = ragged.checked_lengths(lengths, window, padding, x.shape[: window.batch_rank(x)])
     temperature = _checked_temperature(temperature)
     backend = Backend.of(implementation, dtype)
-    distance = Distance(*METRICS[metric], _checks.flag("normalize", normalize), backend, _hints.is_likely_target())
-    layer = _Layer(distance, window, padding, _checks.flag("per_channel", per_channel), reduce, dtype)
+    distance = Distance(*METRICS[metric], _checks.flag("normalize", normalize), backend)
+    layer = Matching(distance, window, padding, _checks.flag("per_channel", per_channel), reduce, dtype)
     with jax.named_scope("distance_conv"):
-        y, *rest = _run(layer, x, lengths, kernel, temperature if reduce == "softmin" else None)
+        y, *rest = match(layer, x, lengths, kernel, temperature if reduce == "softmin" else None)
         return checkpoint_name(y, _names.LAYER_OUTPUT), *rest
 
 
@@ -143,88 +140,3 @@ def _checked_temperature(temperature: Any) -> jax.Array:
     if array.shape or (known is not None and not known > 0):
         raise ValueError(f"temperature must be a positive scalar, got temperature={temperature!r}")
     return array
-
-
-@dataclasses.dataclass(frozen=True)
-class _Layer:
-    distance: Distance
-    window: Window
-    padding: Padding
-    per_channel: bool
-    reduce: str | None
-    dtype: jnp.dtype
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _run(
-    layer: _Layer, x: jax.Array, lengths: jax.Array | None, kernel: jax.Array, temperature: jax.Array | None
-) -> tuple[jax.Array, ...]:
-    compute = _per_channel if layer.per_channel else _joint
-    return over_batch(
-        functools.partial(compute, layer), layer.window.batch_rank(x), [x, lengths], [kernel, temperature]
-    )
-
-
-def _per_channel(
-    layer: _Layer, x: jax.Array, lengths: jax.Array | None, kernel: jax.Array, temperature: jax.Array | None
-) -> tuple[jax.Array, ...]:
-    """A joint distance in which every channel is a group, with its own filters."""
-    *shape, channels, features = kernel.shape
-    groups = layer.window.groups
-    kernel = kernel.reshape(*shape, channels, groups, features // groups).swapaxes(-3, -2).reshape(*shape, 1, -1)
-    kernel = lax.optimization_barrier(kernel)  # XLA can take minutes to fuse this reordering with a normalisation.
-    layer = dataclasses.replace(layer, window=dataclasses.replace(layer.window, groups=x.shape[-1]))
-    return tuple(
-        lax.collapse(a.reshape(*a.shape[:-1], groups, channels, features // groups).swapaxes(-3, -2), a.ndim)
-        for a in _joint(layer, x, lengths, kernel, temperature)
-    )
-
-
-def _joint(
-    layer: _Layer, x: jax.Array, lengths: jax.Array | None, kernel: jax.Array, temperature: Any
-) -> tuple[jax.Array, ...]:
-    distance, window, filters = layer.distance, layer.window, layer.distance.filters(kernel)
-
-    if layer.reduce is None:
-        return (_unreduced(layer, x, filters),)
-
-    if lengths is None:
-        x, counts = window.pad(x), jnp.full_like(x, window.output_shape[0], jnp.int32, x.shape[:1])
-    else:
-        x, counts = ragged.padded_alone(x, lengths, window, layer.padding)
-    window = window.after_padding()
-    match layer.reduce:
-        case "min":
-            y, position = reductions.best(distance, window, x, filters, counts)
-            return y.astype(layer.dtype), position
-        case "mean":
-            y = reductions.mean(distance, window, x, filters, counts)
-        case _:
-            y = reductions.softmin(distance, window, x, filters, counts, temperature)
-    return (y.astype(layer.dtype),)
-
-
-def _unreduced(layer: _Layer, x: jax.Array, filters: jax.Array) -> jax.Array:
-    distance, window = layer.distance, layer.window
-    if not distance.needs_pieces(filters):
-        return distance(window, x, filters, layer.dtype)
-
-    def piece(part: Window, x: jax.Array, _: jax.Array) -> jax.Array:
-        return distance.finish(distance.grouped_sums(part, x, filters, read_once=True)).astype(layer.dtype)
-
-    counts, positions = jnp.zeros_like(x, jnp.int32, x.shape[:1]), distance.piece_positions(window, filters)
-    pieces = map_pieces(piece, window.after_padding(), window.pad(x), counts, positions, round_up=False)
-    y = lax.collapse(pieces, 1, 3)[:, : math.prod(window.output_shape)]
-    y = y.reshape(len(x), *window.output_shape, filters.shape[-1])
-    if distance.normalize:
-        return y
-    return _with_derivative_of(y, distance(window, *lax.stop_gradient((x, filters)), layer.dtype))
-
-
-@jax.custom_jvp
-def _with_derivative_of(slow: jax.Array, same: jax.Array) -> jax.Array:
-    """The same values, computed in a faster way. Only the derivative of `slow` is ever run."""
-    return same
-
-
-_with_derivative_of.defjvps(lambda change, *_: change, None)

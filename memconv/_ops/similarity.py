@@ -1,20 +1,17 @@
 """The SimNet similarity operator."""
 
-import functools
+from typing import Literal
 
 import jax
-import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from memconv import _checks, _names
-from memconv._contraction.backend import Backend
-from memconv._contraction.convolve import Convolution
-from memconv._contraction.metrics import L1, SQUARED_L2, Metric
-from memconv._sharding import over_batch
+from memconv import _checks
+from memconv._contraction.backend import Backend, Implementation
+from memconv._contraction.convolve import Convolution, convolve
+from memconv._contraction.metrics import l1, squared_l2
 from memconv._window import Ints, Padding, Window
 
-METRICS = {metric.name: metric for metric in (L1, SQUARED_L2)}
+METRICS = {"l1": l1, "squared_l2": squared_l2}
 
 
 def similarity_conv(
@@ -22,12 +19,12 @@ def similarity_conv(
     templates: ArrayLike,
     weights: ArrayLike,
     *,
-    metric: str = "l1",
+    metric: Literal["l1", "squared_l2"] = "l1",
     padding: Padding = "SAME",
     strides: Ints = 1,
     kernel_dilation: Ints = 1,
     feature_group_count: int = 1,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """A convolution whose product is a weighted distance to a template (Cohen and Shashua, "SimNets", 2014).
 
@@ -64,12 +61,5 @@ def similarity_conv(
         name="templates",
     )
     with jax.named_scope("similarity_conv"):
-        y = _similarity(METRICS[metric], window, Backend.of(implementation, dtype), dtype, x, templates, weights)
-        return checkpoint_name(y, _names.LAYER_OUTPUT)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _similarity(
-    metric: Metric, window: Window, backend: Backend, dtype: jnp.dtype, x: jax.Array, *kernels: jax.Array
-) -> jax.Array:
-    return over_batch(Convolution(metric, window, backend, dtype), window.batch_rank(x), [x], kernels)
+        layer = Convolution(METRICS[metric], window, Backend.of(implementation, dtype), dtype)
+        return convolve(layer, x, templates, weights)

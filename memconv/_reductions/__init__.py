@@ -1,1 +1,1 @@
-"""What `distance_conv` adds to the contraction: roots, z-normalisation, ragged batches and reductions."""
+"""What `distance_conv` adds to the contraction: z-normalisation, ragged batches and reductions over positions."""

@@ -1,29 +1,28 @@
-"""Work is cut into blocks, pieces, chunks and passes. With tiny limits, small inputs meet every seam."""
+"""Work is cut into blocks. With tiny limits, small inputs meet every seam."""
 
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
 from checks import assert_matches, normal, random_geometry, seeds
 
 import memconv
-from memconv._contraction.backends import pallas, xla
+from memconv._contraction.backends import cpu, pallas, xla
 from memconv._contraction.backends.cpu import plan
-from memconv._reductions import distances, pieces, rows, winners
+from memconv._reductions import distances, reductions
 
 
 @pytest.fixture
 def tiny_limits(monkeypatch):
     for module, limits in {
-        xla: {"_CPU_BLOCK": 64, "_ACCELERATOR_BLOCK": 64, "_WIDE": 1},
+        xla: {"_FUSED_BLOCK": 64, "_WRITTEN_BLOCK": 200},
+        cpu: {"_CPU_BLOCK": 64, "_WIDE": 1},
         plan: {"_TERMS": 4, "_SHARES": 2, "_PASS": 32, "_LONG_PASS": 1, "_TILE": 16},
         pallas: {"_SMALLEST_COPY": 24, "_LARGEST_COPY": 24},
-        winners: {"_PIECE": 16},
-        pieces: {"_ROUND": 2},
-        distances: {"_CPU_PIECE": 40, "_ACCELERATOR_PIECE": 40},
+        reductions: {"_BLOCK": 16},
+        distances: {"_BLOCK": 40},
     }.items():
         for name, value in limits.items():
             monkeypatch.setattr(module, name, value)
@@ -51,13 +50,12 @@ def test_blocks_of_kernels(kernels, tiny_limits, seed):
 
 @pytest.mark.parametrize("seed", seeds(4))
 def test_the_form_for_accelerators(tiny_limits, monkeypatch, seed):
-    run = xla.run
-    monkeypatch.setattr(xla, "run", lambda job, operands, cpu: run(job, operands, cpu=False))
+    monkeypatch.setattr(cpu, "suits", lambda job: False)
     check_similarity(seed + 500, **({"strides": 1} if seed % 2 == 0 else {}))
 
 
 @pytest.mark.parametrize("seed", seeds(8))
-def test_pieces(tiny_limits, seed):
+def test_blocks_of_distances(tiny_limits, seed):
     rng = np.random.default_rng(seed)
     x_shape, shape = [((3, 83, 2), (4, 2, 2)), ((5, 9, 7, 1), (2, 3, 1, 3)), ((7, 14, 1), (3, 1, 3))][seed % 3]
     options = {"reduce": (None, "min", "mean", "softmin")[seed % 4], "normalize": seed % 8 in (0, 5, 7)}
@@ -90,25 +88,18 @@ def test_long_windows_and_wide_layers(x_shape, shape, options):
 
 
 @pytest.mark.parametrize("reduce", [None, "min", "mean", "softmin"])
-def test_short_windows_summed_inside_the_loop_that_reads_them(monkeypatch, reduce):
-    monkeypatch.setattr(distances, "_CPU_PIECE", 64 * 30)
+def test_a_distance_of_zero_in_one_of_several_blocks(monkeypatch, reduce):
+    monkeypatch.setattr(distances, "_BLOCK", 64 * 30)
     x, kernel = normal(np.random.default_rng(0), (2, 70, 2), (5, 2, 32))
     kernel[..., 0] = x[0, 3:8]  # A distance of 0.
     options = {"reduce": reduce, "per_channel": True}
     assert_matches(partial(memconv.distance_conv, **options), oracle.distance(x, kernel, **options), x, kernel)
 
 
-def test_both_searches_find_the_first_valid_minimum():
-    a = np.random.default_rng(0).integers(0, 9, (3, 75, 2, 4)).astype(np.float32)
-    a[0, 70, 0, 0] = a[1, 70, 0, 0] = np.nan
-    valid = np.arange(75)[None, :, None, None] < np.array([75, 40, 1])[:, None, None, None]
-    masked = np.where(valid, a, np.inf)
-    for search in (rows._first_minimum_by_runs, rows._first_minimum_at_once):
-        jax.tree.map(np.testing.assert_array_equal, jax.jit(search)(a, valid), (masked.min(1), masked.argmin(1)))
-
-
-def test_adding_in_order_is_a_scatter_add():
-    rng = np.random.default_rng(0)
-    index, values = rng.integers(0, 9, 200), rng.integers(-9, 9, 200).astype(np.float32)
-    got = jax.jit(winners._add_in_order, static_argnums=0)(12, jnp.asarray(index), values)
-    np.testing.assert_array_equal(got, np.bincount(index, values, 12))
+@pytest.mark.parametrize("reduce", [None, "min", "mean", "softmin"])
+def test_long_normalised_windows_are_never_written(tiny_limits, monkeypatch, reduce):
+    monkeypatch.setattr(distances, "_SHORT_WINDOW", 1)
+    x, kernel = normal(np.random.default_rng(0), (2, 23, 4), (5, 2, 6))
+    options = {"reduce": reduce, "normalize": True, "feature_group_count": 2}
+    fn, x = partial(memconv.distance_conv, **options), x + 10000
+    assert_matches(fn, oracle.distance(x, kernel, **options), x, kernel)

@@ -50,13 +50,6 @@ def test_xla_and_float64_use_no_kernel():
         assert kernels_lowered(args=shaped(*(a.shape for a in SMALL), dtype=jnp.float64)) == 0
 
 
-def test_an_old_jax_uses_no_kernel(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    assert kernels_lowered(strides=3) == 0
-    with pytest.raises(ValueError, match=r"need jax 0\.11\.2"):
-        kernels_lowered(implementation="pallas")
-
-
 @needs_mosaic
 def test_pallas_by_name_says_why_it_cannot_run():
     with pytest.raises(ValueError, match="Tesla T4"):
@@ -73,7 +66,7 @@ def test_the_kernels_run_and_repeat_their_bits(kernels, monkeypatch):
 
     launched, launch = [], skeleton.launch
     monkeypatch.setattr(skeleton, "launch", lambda name, *rest: launched.append(name) or launch(name, *rest))
-    monkeypatch.setattr("memconv._contraction.backends.xla.run", None)
+    monkeypatch.setattr("memconv._contraction.backends.xla.Xla", None)
     g, *args = normal(np.random.default_rng(0), (3, 7, 5), (3, 7, 2), (2, 2, 5), (2, 2, 5))
     first, second = (
         value_and_gradients(partial(memconv.similarity_conv, implementation="pallas"), g, *args) for _ in "12"

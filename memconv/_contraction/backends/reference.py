@@ -1,41 +1,38 @@
-"""The plain formula, which autodiff differentiates as it would a user's own code."""
+"""The plain formula of a sum onto the outputs, which autodiff differentiates as it would a user's own code."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from memconv._contraction.metrics import Metric, root
-from memconv._contraction.sums import summing_dtype
+from memconv._contraction.metrics import root
+from memconv._contraction.sums import Operands, Sum, summing_dtype
 from memconv._patches import patches
-from memconv._window import Window
+
+_COMBINE: dict[str, Callable[..., jax.Array]] = {
+    "sum": jnp.sum,
+    "max": jnp.max,
+    "min": jnp.min,
+    "logsumexp": jax.nn.logsumexp,
+}
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_surrogate(metric: Metric, x: jax.Array, t: jax.Array) -> jax.Array:
-    return metric.value(x - t)
-
-
-@_with_surrogate.defjvp
-def _surrogate_jvp(
-    metric: Metric, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    (x, t), (dx, dt) = primals, tangents
-    slope = metric.input_slope(x - t, dx) - metric.template_slope(x - t, dt)
-    return _with_surrogate(metric, x, t), metric.factor * slope
-
-
-def plain(metric: Metric, window: Window, x: jax.Array, kernels: Sequence[jax.Array], rooted: bool) -> jax.Array:
-    """Σ w·φ(x − t) over each window, or its root, for `kernels` = (t, w) or (t,)."""
-    dtype, batch = summing_dtype(x, kernels), x.shape[0]
-    channels, features = kernels[0].shape[-2:]
-    windows = patches(x.astype(dtype), window)[..., None]
+def run(job: Sum, operands: Operands) -> list[jax.Array]:
+    window, dtype, x = job.window, summing_dtype(operands), operands.inputs[0]
+    channels, features = operands.kernels[0].shape[-2:]
     split = (window.taps, channels, window.groups, features // window.groups)
-    shape = (*windows.shape[:-1], split[-1])
-    t, *weights = (jnp.broadcast_to(jnp.moveaxis(a.astype(dtype).reshape(split), 2, 0), shape) for a in kernels)
-    windows = jnp.broadcast_to(windows, shape)
-    terms = _with_surrogate(metric, windows, t) if metric.surrogate else metric.value(windows - t)
-    terms = terms * weights[0] if weights else terms
-    sums = terms.sum((-3, -2)).reshape(batch, *window.output_shape, features)
-    return root(sums) if rooted else sums
+    # All become (N, *positions, groups, taps, channels, filters).
+    inputs = [patches(a.astype(dtype), window)[..., None] for a in operands.inputs]
+    kernels = [jnp.moveaxis(a.astype(dtype).reshape(split), 2, 0) for a in operands.kernels]
+    outputs = [a.astype(dtype).reshape(*a.shape[:-1], window.groups, 1, 1, split[-1]) for a in operands.outputs]
+    inside = patches(jnp.ones((1, *x.shape[1:]), bool), window)[..., None]
+
+    def term(*scalars: jax.Array) -> jax.Array:
+        return job.term(*Operands.of(scalars, operands.counts), scalars[-1])[0]
+
+    arrays = [jax.lax.broadcast_to_rank(a, inside.ndim) for a in (*inputs, *kernels, *outputs, inside)]
+    terms = jnp.vectorize(term)(*arrays)
+    # Else XLA computes them again for the gradient of a maximum, perhaps rounded in another way.
+    terms = jax.lax.optimization_barrier(terms) if job.exact else terms
+    sums = _COMBINE[job.combine](terms, (-3, -2)).reshape(job.shape(operands))
+    return [root(sums) if job.rooted else sums]

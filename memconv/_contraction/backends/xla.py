@@ -1,8 +1,9 @@
-"""The XLA back end: a windowed sum as a sum over one axis, a block of positions at a time. `views` names the axes."""
+"""The XLA back end: a windowed sum as a reduction over one axis, a block of positions at a time.
+
+Axes go by letter: `p` position, `g` group, `k` tap and channel within the group, `f` filter within the group.
+"""
 
 import dataclasses
-import functools
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,99 +11,83 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from memconv._contraction.backends.cpu.passes import one_pass, sum_in_passes
-from memconv._contraction.backends.cpu.plan import Plan
-from memconv._contraction.backends.cpu.views import View, gathered_windows
-from memconv._contraction.blocks import in_blocks
-from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum, summing_dtype
-from memconv._hints import unpaired, written
-from memconv._patches import MOST_SLICES, patches
+from memconv._chunking import even_share
+from memconv._contraction.blocks import in_blocks, reversed_sum
+from memconv._contraction.simplify import hoisted
+from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Fold, Operands, State, Sum, summing_dtype
+from memconv._hints import threaded
+from memconv._patches import patches, windows_at
 
 _AXES = {INPUTS: "pgk", KERNELS: "kgf", OUTPUTS: "pgf"}
 _SUMMED = {INPUTS: "f", KERNELS: "p", OUTPUTS: "k"}
+_COMBINE = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 
-# Elements in the largest array of a block: on a CPU it stays in cache, elsewhere it must fill the chip.
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**20, 2**22
-# A CPU's program holds a table of a block's positions.
-_POSITIONS = 2**15
-# The fewest channels that fill a vector register.
-_WIDE = 8
+# Elements in the largest array of a block: enough to fill an accelerator, or few enough to stay in a CPU's cache.
+_FUSED_BLOCK, _WRITTEN_BLOCK = 2**22, 2**20
 
 
-def run(job: Sum, operands: Operands, *, cpu: bool) -> Sequence[jax.Array]:
-    window, channels, features = job.window, operands.inputs[0].shape[-1], operands.kernels[0].shape[-1]
-    # This form writes nothing for each window, but reads the outputs once for each tap, and transposes the kernels.
-    reversible = job.onto == INPUTS and window.mode == "constant" and max(window.strides) == 1
-    few_positions = operands.inputs[0].size < channels * features // window.groups
-    if reversible and features <= channels * (4 if channels >= _WIDE else 2) and not (cpu and few_positions):
-        return run(*_reversed(job, operands), cpu=cpu)
-    if cpu and job.onto == OUTPUTS:
-        plan, views = _planned(job, operands)
-        if plan.direct:
-            return _in_one_loop(job, plan, views, job.shape(operands))
-    # Only a CPU reads windows where they lie, and even there the sum onto each window is written out.
-    width = max(features, channels * (window.taps if job.onto == INPUTS or not cpu else math.prod(window.strides)))
-    # Each block reads all the kernels, so a block smaller than they are saves nothing.
-    positions = max(_CPU_BLOCK if cpu else _ACCELERATOR_BLOCK, operands.kernels[0].size) // width
-    return in_blocks(
-        functools.partial(_run_block, cpu=cpu), job, operands, min(positions, _POSITIONS) if cpu else positions
-    )
+@dataclasses.dataclass(frozen=True)
+class Xla:
+    fuses: bool  # whether the compiler computes terms inside their reduction, as it does but on a CPU
+
+    def _positions(self, job: Sum, operands: Operands) -> int:
+        """How many a block may have."""
+        kernel, x = operands.kernels[0], operands.inputs[0]
+        if not self.fuses:
+            return max(_WRITTEN_BLOCK // kernel.size, 1)
+        # Each block reads all the kernels, so a block smaller than they are saves nothing.
+        return max(max(_FUSED_BLOCK, kernel.size) // max(kernel.shape[-1], x.shape[-1] * job.window.taps), 1)
+
+    def run(self, job: Sum, operands: Operands) -> Sequence[jax.Array]:
+        window, channels, features = job.window, operands.inputs[0].shape[-1], operands.kernels[0].shape[-1]
+        # This form writes nothing for each window, but reads the outputs once for each tap.
+        if job.onto == INPUTS and window.mode == "constant" and max(window.strides) == 1 and features <= 4 * channels:
+            return self.run(*reversed_sum(job, operands))
+        return in_blocks(_run_block, job, operands, self._positions(job, operands))
+
+    def fold(self, fold: Fold, job: Sum, operands: Operands, valid: jax.Array, rate: jax.Array) -> State:
+        window, batch, kernel = job.window, len(valid), operands.kernels[0]
+        total, most = math.prod(window.output_shape), self._positions(job, operands)
+        examples, count = even_share(batch, most // total), even_share(total, most)
+        across, shape = -(-total // count), (window.groups, window.taps, kernel.shape[-2], 1)
+
+        def step(index: jax.Array, state: State) -> State:
+            index = threaded(index)
+            example = index // across * examples + jnp.arange(examples, dtype=jnp.int32)
+            position = index % across * count + jnp.arange(count, dtype=jnp.int32)
+            n, p = jnp.minimum(example, batch - 1)[:, None], jnp.minimum(position, total - 1)[None]
+            groups = (
+                [windows_at(a, window, n, p).reshape(-1, *shape) for a in operands.inputs],
+                [jnp.moveaxis(a.reshape(1, *shape[1:3], window.groups, -1), 3, 1) for a in operands.kernels],
+                [a.reshape(batch, total, -1)[n, p].reshape(-1, shape[0], 1, *shape[2:]) for a in operands.outputs],
+            )
+            full = (examples * count, *shape[:3], kernel.shape[-1] // window.groups)
+            (terms,) = job.term(*jax.tree.map(lambda a: jnp.broadcast_to(a.astype(rate.dtype), full), groups))
+            sums = job.finished([terms.sum((2, 3))])[0].reshape(examples, count, -1)
+            counted = jnp.broadcast_to((position[None] < valid[n])[..., None], sums.shape)
+            lifted = fold.lift(sums, jnp.broadcast_to(position[None, :, None], sums.shape))
+            states = tuple(jnp.where(counted, *pair) for pair in zip(lifted, fold.start, strict=True))
+            merged = fold.append(rate, tuple(a[n[:, 0]] for a in state), fold.reduce(rate, states, 1))
+            return tuple(a.at[example].set(b, mode="drop") for a, b in zip(state, merged, strict=True))
+
+        blocks = jnp.int32(-(-batch // examples) * across)
+        return lax.fori_loop(jnp.int32(0), blocks, step, fold.empty((batch, kernel.shape[-1]), rate.dtype))
 
 
-def _reversed(job: Sum, operands: Operands) -> tuple[Sum, Operands]:
-    """A sum onto the inputs, at stride 1, as a layer that slides the reversed kernels over the outputs."""
-    w = job.window
-    pads = tuple((span - 1 - low, span - 1 - high) for span, (low, high) in zip(w.spans, w.pads, strict=True))
-
-    def turned(kernel: jax.Array) -> jax.Array:
-        kernel = jnp.flip(kernel, range(w.rank)).reshape(*kernel.shape[:-1], w.groups, -1)
-        return lax.collapse(kernel.swapaxes(-3, -1), -2)
-
-    return (
-        Sum(
-            lambda g, kernels, x: job.term(x, kernels, g),
-            OUTPUTS,
-            dataclasses.replace(w, input_shape=w.output_shape, pads=pads),
-            job.dtypes,
-        ),
-        Operands(operands.outputs, tuple(map(turned, operands.kernels)), operands.inputs),
-    )
-
-
-def _widened(operands: Operands) -> Operands:
-    return jax.tree.map(lambda a: a.astype(summing_dtype(operands)), operands)
-
-
-def _planned(job: Sum, operands: Operands) -> tuple[Plan, list[list[View]]]:
-    groups = [[View.of(kind, a, job.window) for a in group] for kind, group in enumerate(_widened(operands))]
-    return Plan.of(list(itertools.chain(*groups)), len(job.dtypes), _SUMMED[job.onto], _AXES[job.onto]), groups
-
-
-def _in_one_loop(job: Sum, plan: Plan, views: list[list[View]], shape: tuple[int, ...]) -> list[jax.Array]:
-    """Short windows need no blocks on a CPU: each result is written once, from where its window lies."""
-    sums = unpaired(one_pass(plan, job.term, views)(0, 0))
-    sums = [(job.after(a) if job.after else a).astype(dtype) for a, dtype in zip(sums, job.dtypes, strict=True)]
-    return [a.reshape(shape) for a in (sums if job.fusable else written(sums))]
-
-
-def _run_block(job: Sum, operands: Operands, *, cpu: bool) -> list[jax.Array]:
+def _run_block(job: Sum, operands: Operands) -> list[jax.Array]:
     dtype, shape = summing_dtype(operands), job.shape(operands)
-    if cpu:
-        plan, views = _planned(job, operands)
-        sums = sum_in_passes(plan, job.term, len(job.dtypes), views, _AXES[job.onto])
-    else:
-        sums = _sum_at_once(job, _widened(operands))
+    job, operands = hoisted(job, jax.tree.map(lambda a: a.astype(dtype), operands), OUTPUTS)
+    sums = _sum_at_once(job, operands)
     if job.onto == INPUTS:
-        # A CPU scatters in order, on one core. That beats slices only where there would be too many of those.
-        unfold = gathered_windows if cpu and max(job.window.shape) > MOST_SLICES else patches
-        fold = jax.linear_transpose(lambda x: unfold(x, job.window).ravel(), jax.ShapeDtypeStruct(shape, dtype))
+        fold = jax.linear_transpose(lambda x: patches(x, job.window).ravel(), jax.ShapeDtypeStruct(shape, dtype))
         sums = [fold(total.ravel())[0] for total in sums]
-    return [total.reshape(shape).astype(dtype) for total, dtype in zip(sums, job.dtypes, strict=True)]
+    return job.finished([total.reshape(shape) for total in sums])
 
 
 def _sum_at_once(job: Sum, operands: Operands) -> list[jax.Array]:
     """GPUs and TPUs fuse a term into its reduction, unless two reductions share it: the barriers keep them apart."""
     window, kernel, order = job.window, operands.kernels[0], _SUMMED[job.onto] + _AXES[job.onto]
+    term = job.term.unfused if job.exact else job.term
     sizes = {
         "p": len(operands.inputs[0]) * math.prod(window.output_shape),
         "g": window.groups,
@@ -120,5 +105,5 @@ def _sum_at_once(job: Sum, operands: Operands) -> list[jax.Array]:
     for i in range(len(job.dtypes)):
         operands = lax.optimization_barrier(operands)
         groups = [[spread(_AXES[kind], a) for a in group] for kind, group in enumerate(operands)]
-        sums.append(job.term(*groups)[i].sum(0))
+        sums.append(_COMBINE[job.combine](term(*groups)[i], 0))  # type: ignore[operator]
     return sums

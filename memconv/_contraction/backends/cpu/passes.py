@@ -14,7 +14,7 @@ from jax import lax
 
 from memconv._contraction.backends.cpu.plan import Plan
 from memconv._contraction.backends.cpu.views import View
-from memconv._contraction.sums import Term
+from memconv._contraction.formula import Formula
 from memconv._hints import paired, threaded, unpaired, written
 
 # The most additions that wait for one another.
@@ -26,7 +26,7 @@ Index = int | jax.Array
 Reader = Callable[[Index, Index], list[jax.Array]]
 
 
-def one_pass(plan: Plan, term: Term, groups: Groups) -> Callable[[Index, Index], list[jax.Array]]:
+def one_pass(plan: Plan, term: Formula, groups: Groups) -> Callable[[Index, Index], list[jax.Array]]:
     """From a chunk and a pass to the sums of its terms, `paired`, with the axes `plan.order`."""
     readers = [[_reader(view, plan) for view in group] for group in groups]
 
@@ -38,7 +38,7 @@ def one_pass(plan: Plan, term: Term, groups: Groups) -> Callable[[Index, Index],
     return sums
 
 
-def sum_in_passes(plan: Plan, term: Term, count: int, groups: Groups, kept: str) -> list[jax.Array]:
+def sum_in_passes(plan: Plan, term: Formula, count: int, groups: Groups, kept: str) -> list[jax.Array]:
     """The `count` values of `term`, each summed over the axis that `plan` sums. The results have the axes `kept`."""
     sums_of = one_pass(plan, term, groups)
 

@@ -1,0 +1,61 @@
+"""z-normalisation: mean 0 and population deviation 1 for each channel of a window, or zeros if it is constant.
+
+Neither shift nor scale changes the result. Each window is first shifted by its first value, which is exact on data far
+from zero, where a mean is not, and leaves exact zeros of a constant. It is then scaled by its largest magnitude, after
+which no square overflows or vanishes.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from memconv._contraction.backend import Backend
+from memconv._contraction.convolve import Convolution
+from memconv._contraction.sums import summing_dtype
+from memconv._window import Window
+
+Statistics = tuple[jax.Array, jax.Array, jax.Array]
+
+
+def _statistics(first: jax.Array, over_window: Callable[..., jax.Array], taps: int) -> Statistics:
+    """`over_window(combine, term, *values)` combines `term(x, *values)` over each window."""
+    first = lax.stop_gradient(first)
+    largest = lax.stop_gradient(over_window("max", lambda x, first: jnp.abs(x - first), first))
+    constant = largest < jnp.finfo(largest.dtype).tiny
+    scale = 1 / jnp.where(constant, 1, largest)
+    mean = over_window("sum", lambda x, first, scale: (x - first) * scale, first, scale) / taps
+    variance = over_window("sum", lambda *args: jnp.square(standardized(*args)), first, scale, mean) / taps
+    gain = jnp.where(constant, 0, lax.rsqrt(jnp.where(constant, 1, variance)))
+    return first, scale * gain, mean * gain
+
+
+def standardized(x: jax.Array, first: jax.Array, scale: jax.Array, mean: jax.Array) -> jax.Array:
+    """An entry of a window, normalised by that window's statistics."""
+    return (x - first) * scale - mean
+
+
+def z_normalized(a: jax.Array, axis: int) -> jax.Array:
+    """`a`, whose windows lie along `axis`."""
+    a = a.astype(summing_dtype(a))
+
+    def over_axis(combine: str, term: Callable[..., jax.Array], *values: jax.Array) -> jax.Array:
+        return getattr(jnp, combine)(term(a, *values), axis, keepdims=True)
+
+    return standardized(a, *_statistics(lax.index_in_dim(a, 0, axis), over_axis, a.shape[axis]))
+
+
+def window_statistics(x: jax.Array, window: Window, backend: Backend) -> Statistics:
+    """What `standardized` takes, as `(N, *positions, C)`, for an `x` that is padded already. It copies no window."""
+    window, dtype = dataclasses.replace(window, groups=x.shape[-1]), summing_dtype(x)
+    unused = jnp.zeros((*window.shape, 1, x.shape[-1]), dtype)
+
+    def over_window(combine: Any, term: Callable[..., jax.Array], *values: jax.Array) -> jax.Array:
+        layer = Convolution(lambda x, _, *values: term(x, *values), window, backend, dtype, combine)
+        return layer(x if combine == "sum" else lax.stop_gradient(x), unused, outputs=values)
+
+    first = x[:, *(slice(0, (n - 1) * s + 1, s) for n, s in zip(window.output_shape, window.strides, strict=True))]
+    return _statistics(first.astype(dtype), over_window, window.taps)
