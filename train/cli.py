@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import math
 import os
 import sys
 import warnings
@@ -25,6 +26,13 @@ def byte_size(text: str) -> int:
         return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
     except ValueError:
         raise argparse.ArgumentTypeError(f"must be a size such as 16GB or 512MiB, got {text!r}") from None
+
+
+def number_pair(text: str) -> tuple[float, float]:
+    first, second = map(float, text.split(","))
+    if not (math.isfinite(first - second) and first != second):
+        raise argparse.ArgumentTypeError(f"must be two different numbers, such as 0,1, got {text!r}")
+    return first, second
 
 
 def split_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -80,28 +88,37 @@ def _is_distributed(args: argparse.Namespace) -> bool:
     return True
 
 
+def _run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--step", type=positive_integer, metavar="N", help="the checkpoint (default: the newest)")
+
+
 def _eval_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a run folder")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="data.key=value", help="data.path or data.split")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="data.key=value", help="data.path, data.split, ...")
+    _run_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def _eval(args: argparse.Namespace) -> None:
     from .inference import evaluate_run
 
-    evaluate_run(args.folder.expanduser(), args.overrides, as_json=args.json)
+    evaluate_run(args.folder.expanduser(), args.overrides, args.step, as_json=args.json)
 
 
 def _predict_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a run folder")
-    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="images, or .npy arrays of them")
+    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="images, .npy arrays of them, or folders")
+    _run_arguments(parser)
+    layouts = ("auto", "channels_last", "channels_first")
+    parser.add_argument("--layout", choices=layouts, default="auto", help="where arrays have their channels")
+    parser.add_argument("--range", type=number_pair, metavar="BLACK,WHITE", help="arrays' units (default: the run's)")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each image")
 
 
 def _predict(args: argparse.Namespace) -> None:
     from .inference import predict_files
 
-    predict_files(args.folder, args.files, as_json=args.json)
+    predict_files(args.folder.expanduser(), args.files, args.step, args.layout, args.range, as_json=args.json)
 
 
 def _configs(_: argparse.Namespace) -> None:

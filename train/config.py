@@ -4,11 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from memconv.models._arrays import Layout
 from memconv.models._spec import ModelSpec
 
 DIGITS = "sklearn:digits"
 MAX_SIDE = 8192
 MAX_BATCH = 2**20
+# The keys that say where the data are and how they are read. Runs are compared by what those lead to.
+READING_KEYS = ("path", "class_names", "folders", "layout", "range", "first_label")
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 
@@ -33,6 +36,13 @@ class DataConfig(_Section):
     class_names: tuple[str, ...] | str | None = Field(
         default=None, description="Names for labels that are numbers: a list, or a text file with one name a line."
     )
+    folders: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)] | None = Field(
+        default=None,
+        description="The sub-folders that hold the training and the test classes; `.` is `data.path` itself.",
+    )
+    layout: Layout = Field(default="auto", description="Where arrays have their channels.")
+    range: tuple[float, float] | None = Field(default=None, description="Arrays' values for black and for white.")
+    first_label: int | None = Field(default=None, ge=0, le=1, description="The label of the first class: 0 or 1.")
     split: Literal["test", "validation"] = Field(
         default="test",
         description="What is evaluated. `validation` holds out training examples and leaves the test split alone.",
@@ -55,6 +65,18 @@ class DataConfig(_Section):
     @classmethod
     def _square(cls, size: Any) -> Any:
         return (size, size) if isinstance(size, int | float | str) else size
+
+    @field_validator("folders", mode="before")
+    @classmethod
+    def _one_folder(cls, folders: Any) -> Any:
+        return (folders,) if isinstance(folders, str) else folders
+
+    @field_validator("range")
+    @classmethod
+    def _has_width(cls, range: tuple[float, float] | None) -> tuple[float, float] | None:
+        if range and range[0] == range[1]:
+            raise ValueError("black and white must differ")
+        return range
 
 
 class OptimizerConfig(_Section):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from memconv.memory._report import MemoryReport
-from memconv.models._run_format import RunRecord
+from memconv.models._run_format import Divergence, Progress, RunRecord
 
 from .config import Config
 from .data.batches import Feeder, training_order
@@ -20,7 +20,7 @@ from .errors import AgreedError
 from .evaluation import evaluate, make_scorer
 from .fit import does_not_fit
 from .planning import is_out_of_memory
-from .run_folder import Progress, RunFolder
+from .run_folder import RunFolder
 from .step import Training
 
 # The host reads each loss this many steps late, so that the device never waits for it.
@@ -152,7 +152,7 @@ class Loop:
                 "test_accuracy": score.accuracy,
             }
         )
-        split = self.config.data.split
+        split = self.dataset.split
         say(f"{title}: train loss {loss:.4f}, {split} loss {score.loss:.4f}, {split} accuracy {score.accuracy:.2%}")
 
     def _save(self, ends_epoch: bool) -> None:
@@ -164,6 +164,8 @@ class Loop:
 
     def _require_finite(self, what: str, value: Any) -> None:
         if not np.isfinite(value).all():
+            if self.folder:
+                self.folder.diverged(Divergence(what=what, step=self.progress.step))
             raise AgreedError(
                 f"{what} is not finite at step {self.progress.step}, so the run has stopped, and nothing from after "
                 "its last good checkpoint was saved. Try a lower optimizer.learning_rate, with another --out"

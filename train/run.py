@@ -5,18 +5,20 @@ import hashlib
 from pathlib import Path
 
 import jax
+import numpy as np
 
-from memconv.models._run_format import RunRecord
+from memconv.models._run_format import RECORD, Progress, RunRecord, read_record
 
 from .config import DIGITS, Config
 from .config_files import to_toml
 from .data.dataset import Dataset, open_dataset
+from .data.survey import survey
 from .devices import Devices, gather, together
 from .display import say
 from .errors import UserError
 from .loop import Loop, steps_per_epoch
 from .planning import is_out_of_memory
-from .run_folder import Progress, RunFolder, differences, open_run, versions
+from .run_folder import differences, open_run, versions
 from .summary import summarize
 
 
@@ -35,35 +37,43 @@ def default_folder(name: str, config: Config) -> Path:
 
 def train(config: Config, out: Path, devices: Devices, memory_limit: int | None = None) -> None:
     """Run `config` in the folder `out`, from its newest checkpoint if it has one. Every process calls this."""
+    stored = _stored_record(out, devices)
     with contextlib.ExitStack() as stack:
         with together():
             _check_batch(config, devices)
-            dataset = open_dataset(config)
+            dataset = open_dataset(config, stored)
             folder = stack.enter_context(open_run(out, config)) if devices.is_first else None
-            stored = folder and {
-                "progress": folder.progress().model_dump(),
-                "record": folder.record and folder.record.model_dump(),
-            }
-        stored = gather(stored)[0]
-        progress = Progress.model_validate(stored["progress"])
+            if folder and folder.record != stored:
+                raise UserError(f"{out}: another process has trained in this folder meanwhile; start again")
+            saved = folder and folder.progress().model_dump()
+        progress = Progress.model_validate(gather(saved)[0])
         steps = steps_per_epoch(config, dataset) * config.train.epochs
+        is_finished = progress.step >= steps
         with together():
-            if stored["record"]:
-                _check_data(RunRecord.model_validate(stored["record"]), dataset, out)
-            dataset = dataset.decoded() if progress.step < steps else dataset
-            record = _record(config, dataset, stored["record"])
-        _check_processes_agree(config, record, dataset)
+            if stored:
+                _check_data(stored, dataset, out)
+            dataset = dataset if is_finished else dataset.decoded()
+            record, trained_on = (stored, None) if stored and is_finished else _record(config, dataset, stored)
+        _check_processes_agree(config, record)
+        dataset = dataset.without(record.repeated)
         _introduce(config, dataset, devices, out, progress.step, steps)
-        loop = Loop(config, record, dataset, devices, folder, progress)
-        with together():
-            if progress.step < steps:
+        if not is_finished:
+            loop = Loop(config, record, dataset, devices, folder, progress)
+            with together():
                 loop.compile(memory_limit or devices.memory_limit())
-            if folder:
-                folder.begin(record, progress)
-        if progress.step < steps:
+                if folder:
+                    folder.begin(record, progress, trained_on)
             _run(loop)
         if folder:
-            _finish(folder, dataset.pin(config), dataset, devices, progress)
+            folder.finish(progress)
+            summarize(folder, dataset.pin(config), dataset, devices, progress)
+
+
+def _stored_record(out: Path, devices: Devices) -> RunRecord | None:
+    with together():
+        stored = read_record(out).model_dump() if devices.is_first and (out / RECORD).exists() else None
+    stored = gather(stored)[0]
+    return RunRecord.model_validate(stored) if stored else None
 
 
 def _check_batch(config: Config, devices: Devices) -> None:
@@ -76,32 +86,37 @@ def _check_batch(config: Config, devices: Devices) -> None:
 
 
 def _check_data(record: RunRecord, dataset: Dataset, out: Path) -> None:
-    if (record.data_fingerprint, record.class_names) != (dataset.fingerprint, dataset.class_names):
+    if not dataset.is_the_runs or record.class_names != dataset.class_names:
         raise UserError(
             f"{out}: holds a run on other data or class names: those that were at {record.config['data']['path']} when "
             "it started. Choose another --out"
         )
 
 
-def _record(config: Config, dataset: Dataset, stored: dict[str, object] | None) -> RunRecord:
+def _record(config: Config, dataset: Dataset, stored: RunRecord | None) -> tuple[RunRecord, np.ndarray | None]:
+    """The run's record, and the digests of its training examples if the folder does not have them yet."""
     resolved = config.model_dump(mode="json")
-    if stored:
-        return RunRecord.model_validate(stored | {"config": resolved})  # The data may have moved.
-    return RunRecord(
+    if stored and stored.trained_on:
+        return stored.model_copy(update={"config": resolved}), None  # The data may have moved.
+    found = survey(dataset)
+    record = RunRecord(
         config=resolved,
         class_names=dataset.class_names,
-        preprocessing=dataset.measure(),
+        first_label=dataset.first_label,
+        preprocessing=stored.preprocessing if stored else found.preprocessing,
         data_fingerprint=dataset.fingerprint,
-        versions=versions(),
+        repeated=found.repeated,
+        versions=stored.versions if stored else versions(),
     )
+    return record, found.trained_on
 
 
-def _check_processes_agree(config: Config, record: RunRecord, dataset: Dataset) -> None:
+def _check_processes_agree(config: Config, record: RunRecord) -> None:
     first = RunRecord.model_validate(gather(record.model_dump())[0])
     with together():
         if changed := differences(Config.model_validate(first.config), config):
             raise UserError(f"process 0 has a different config: {changed}")
-        if first.data_fingerprint != dataset.fingerprint:
+        if first.data_fingerprint != record.data_fingerprint:
             raise UserError(f"{config.data.path}: process 0 has different data")
 
 
@@ -110,7 +125,7 @@ def _introduce(config: Config, dataset: Dataset, devices: Devices, out: Path, st
         say(note)
     shape, streamed = "×".join(map(str, dataset.shape)), "" if dataset.resident else ", streamed"
     say(
-        f"{config.data.path}: {len(dataset.train):,} training and {len(dataset.test):,} {config.data.split} images of "
+        f"{config.data.path}: {len(dataset.train):,} training and {len(dataset.test):,} {dataset.split} images of "
         f"{shape}, {len(dataset.class_names):,} classes{streamed}"
     )
     if step == steps:
@@ -132,9 +147,3 @@ def _run(loop: Loop) -> None:
         if jax.process_count() > 1:
             raise UserError(f"another process may have stopped; start all again to resume ({error})") from error
         raise
-
-
-def _finish(folder: RunFolder, config: Config, dataset: Dataset, devices: Devices, progress: Progress) -> None:
-    folder.wait()
-    folder.plot(progress)
-    summarize(folder, config, len(dataset.test), devices, progress)

@@ -6,7 +6,9 @@ never has a line that a resumed run would write again, and a missing line is res
 
 import concurrent.futures
 import contextlib
+import hashlib
 import importlib.metadata
+import io
 import json
 import os
 import platform
@@ -17,40 +19,20 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from pydantic import BaseModel
+import numpy as np
 
 from memconv.models import _run_format as run_format
-from memconv.models._run_format import CHECKPOINTS, RECORD, RunRecord
+from memconv.models._run_format import CHECKPOINTS, DIVERGED, RECORD, TRAINED_ON, Divergence, Progress, RunRecord
 
-from .config import Config
+from .config import READING_KEYS, Config
 from .config_files import as_toml, to_toml
 from .curves import plot_curves
 from .errors import UserError
 
 CONFIG, METRICS, CURVES, SUMMARY = "config.toml", "metrics.jsonl", "curves.png", "summary.json"
-_PROGRESS = "progress.json"
 _KEPT_CHECKPOINTS = 2
 _SECONDS_BETWEEN_PLOTS = 30
 _PACKAGES = ("memconv", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
-
-
-class Progress(BaseModel):
-    """How far a run has come.
-
-    Attributes:
-        step: the steps taken.
-        loss_sum: of this epoch's steps so far.
-        metrics: a line for each finished epoch.
-        step_seconds: the mean over the latest stretch between checkpoints.
-        compile_seconds, memory: of the latest start.
-    """
-
-    step: int = 0
-    loss_sum: float = 0
-    metrics: list[dict[str, Any]] = []
-    step_seconds: float = 0
-    compile_seconds: float = 0
-    memory: dict[str, int] = {}
 
 
 def versions() -> dict[str, str]:
@@ -66,9 +48,9 @@ def stored_config(record: RunRecord, folder: Path) -> Config:
 
 
 def differences(theirs: Config, ours: Config) -> str:
-    """The keys that differ. Paths may: what they lead to is compared instead."""
+    """The keys that differ. Those for reading the data may: what they lead to is compared instead."""
     there, here = theirs.flat(), ours.flat()
-    keys = [key for key in here if here[key] != there[key] and key not in ("data.path", "data.class_names")]
+    keys = [key for key in here if here[key] != there[key] and key.removeprefix("data.") not in READING_KEYS]
     return "; ".join(f"{key} is {as_toml(there[key])} there and {as_toml(here[key])} here" for key in keys)
 
 
@@ -112,19 +94,29 @@ class RunFolder:
             if self.record and (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size:
                 raise UserError(f"{self.path}: has metrics but no checkpoint to resume from; choose another --out")
             return Progress()
-        try:
-            return Progress.model_validate_json((saved[-1] / _PROGRESS).read_bytes())
-        except (OSError, ValueError) as error:
-            raise run_format.damaged(saved[-1], error) from error
+        return run_format.read_progress(saved[-1])
 
     def restore(self, like: Any) -> Any:
         return run_format.read_arrays(run_format.checkpoints(self.path)[-1], like)
 
-    def begin(self, record: RunRecord, progress: Progress) -> None:
-        """Write what a new run starts with, or what a stopped one did not get to."""
+    def begin(self, record: RunRecord, progress: Progress, trained_on: np.ndarray | None = None) -> None:
+        """Write what a run starts with, or what a stopped one did not get to."""
+        if trained_on is not None:
+            content = io.BytesIO()
+            np.save(content, trained_on)
+            self.write(TRAINED_ON, content.getvalue())
+            record = record.model_copy(update={"trained_on": hashlib.sha256(content.getvalue()).hexdigest()})
         self.write(RECORD, record.model_dump_json(indent=2) + "\n")
         self.write(CONFIG, to_toml(self._config))
         self.write(METRICS, _lines(progress.metrics))
+
+    def finish(self, progress: Progress) -> None:
+        self.wait()
+        self.write(METRICS, _lines(progress.metrics))
+        self.plot(progress)
+
+    def diverged(self, divergence: Divergence) -> None:
+        self.write(DIVERGED, divergence.model_dump_json() + "\n")
 
     def write(self, name: str, content: str | bytes) -> None:
         """Replace a file all at once, if it differs."""
@@ -157,8 +149,7 @@ class RunFolder:
         partial = self.path / CHECKPOINTS / "partial"
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        run_format.write_arrays(partial, arrays)
-        (partial / _PROGRESS).write_text(progress.model_dump_json())
+        run_format.write_checkpoint(partial, arrays, progress)
         _publish(partial, partial.with_name(str(progress.step)))
         if ends_epoch:
             with (self.path / METRICS).open("ab") as file:

@@ -108,9 +108,15 @@ def with_shape(config: Config) -> Config:
         return config.replace(
             data={"size": data.size or 8, "channels": data.channels or 1, "classes": data.classes or 10}
         )
-    from .data.dataset import open_dataset
+    from .data.formats import read_source
+    from .data.labels import number_classes
 
-    return open_dataset(config).pin(config)
+    source = read_source(config)
+    _, height, width, channels = source.train.images.shape
+    classes = len(number_classes(source, data).names)
+    return config.replace(
+        data={"size": data.size or (height, width), "channels": data.channels or channels, "classes": classes}
+    )
 
 
 def abstract_training(config: Config) -> Training:

@@ -5,24 +5,26 @@ import json
 from typing import Any
 
 from memconv.memory._tables import format_bytes, make_table
+from memconv.models._run_format import Progress
 
 from .config import Config
+from .data.dataset import Dataset
 from .devices import Devices
 from .display import console, say
 from .fit import per_device
 from .planning import ordinary_twin, plain_twin, plan_if_possible
-from .run_folder import SUMMARY, Progress, RunFolder
+from .run_folder import SUMMARY, RunFolder
 
 
-def summarize(folder: RunFolder, config: Config, examples: int, devices: Devices, progress: Progress) -> None:
+def summarize(folder: RunFolder, config: Config, dataset: Dataset, devices: Devices, progress: Progress) -> None:
     """Show the summary, after writing it to the folder if it is not there yet."""
     summary = None
     with contextlib.suppress(FileNotFoundError, ValueError):
         summary = json.loads((folder.path / SUMMARY).read_bytes())
     if summary is None:
         summary = {
-            "split": config.data.split,
-            "examples": examples,
+            "split": dataset.split,
+            "examples": len(dataset.test),
             "accuracy": progress.metrics[-1]["test_accuracy"],
             "step_seconds": progress.step_seconds,
             "compile_seconds": progress.compile_seconds,

@@ -1,7 +1,8 @@
 """A trained network with the preprocessing and class names that it was trained with."""
 
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -56,16 +57,49 @@ def split_network(network: ResNet18) -> tuple[nnx.GraphDef, dict[Any, Any], dict
     return graph, nnx.to_pure_dict(params), nnx.to_pure_dict(stats[0])
 
 
-def load(folder: str | Path) -> Classifier:
-    """The newest checkpoint of a run that `memconv train` wrote to `folder`, ready for inference on any device.
+class Saved(NamedTuple):
+    """A whole checkpoint of a run, and what its user should know if it is not the end of that run."""
+
+    record: run_format.RunRecord
+    checkpoint: Path
+    progress: run_format.Progress
+    caveat: str | None
+
+
+def find_checkpoint(folder: Path, step: int | None = None) -> Saved:
+    record, divergence = run_format.read_record(folder), run_format.read_divergence(folder)
+    state = f"the run diverged: {divergence.what} was not finite at step {divergence.step:,}" if divergence else None
+    if not (checkpoints := {int(path.name): path for path in run_format.checkpoints(folder)}):
+        raise UnreadableError(f"{folder}: has no checkpoint{f', as {state}' if state else ' yet'}")
+    if (checkpoint := checkpoints.get(max(checkpoints) if step is None else step)) is None:
+        raise UnreadableError(f"{folder}: has no checkpoint of step {step}, only of {', '.join(map(str, checkpoints))}")
+    progress, epochs = run_format.read_progress(checkpoint), record.config.get("train", {}).get("epochs", 0)
+    if step is None and len(progress.metrics) < epochs:
+        state = state or "the run has not finished: it is going on, was stopped or diverged"
+    caveat = state and f"{folder}: {state}. Using step {progress.step:,}, of epoch {progress.epoch} of {epochs}"
+    return Saved(record, checkpoint, progress, caveat)
+
+
+def load(folder: str | Path, *, step: int | None = None) -> Classifier:
+    """A run that `memconv train` wrote to `folder`, ready for inference on any device.
+
+    A run that diverged or has not finished gives a warning, which names the epoch that is used.
+
+    Args:
+        folder: the run folder.
+        step: which checkpoint to use; the newest if not given.
 
     Raises:
         UnreadableError: if `folder` is no run, has no checkpoint yet, is damaged, or has a newer format.
     """
-    folder = Path(folder).expanduser()
-    record = run_format.read_record(folder)
-    if not (checkpoints := run_format.checkpoints(folder)):
-        raise UnreadableError(f"{folder}: has no checkpoint yet")
+    saved = find_checkpoint(Path(folder).expanduser(), step)
+    if saved.caveat:
+        warnings.warn(saved.caveat, stacklevel=2)
+    return restore(saved)
+
+
+def restore(saved: Saved) -> Classifier:
+    record, folder = saved.record, saved.checkpoint.parent.parent
     try:
         # These three suit the machine that trained it, and do not change the logits.
         spec = ModelSpec(**record.config["model"] | {"implementation": "auto", "policy": "none", "compress": "none"})
@@ -73,7 +107,7 @@ def load(folder: str | Path) -> Classifier:
         raise UnreadableError(f"{folder / run_format.RECORD}: describes no known model ({error})") from error
     channels, classes = record.preprocessing.shape[2], len(record.class_names)
     graph, params, stats = split_network(nnx.eval_shape(lambda: spec.build(channels, classes, rngs=nnx.Rngs(0))))
-    saved = jax.device_put(run_format.read_arrays(checkpoints[-1], {"params": params, "stats": stats}))
-    network = nnx.merge(graph, saved["params"], saved["stats"])
+    arrays = jax.device_put(run_format.read_arrays(saved.checkpoint, {"params": params, "stats": stats}))
+    network = nnx.merge(graph, arrays["params"], arrays["stats"])
     network.eval()
     return Classifier(network, record.preprocessing, record.class_names)

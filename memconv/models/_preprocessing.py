@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from memconv.models._arrays import AmbiguousError, Layout, Range, as_batch, check_units, convert
 from memconv.models._errors import UnreadableError
 from memconv.models._images import Shape, conform, read_image
 
@@ -18,6 +19,10 @@ class Preprocessing(BaseModel):
         shape: height, width and channels.
         black, white: the training data's values for no light and for full light, such as 0 and 255.
         mean, std: of each channel over the training images, in the same units.
+        eight_bits: whether deeper image files are rounded to 8 bits, as in runs that began in format 1.
+
+    >>> Preprocessing(shape=(1, 1, 1), mean=(128,), std=(64,)).normalize([[[192]]]).item()
+    1.0
     """
 
     model_config = ConfigDict(frozen=True)
@@ -27,6 +32,7 @@ class Preprocessing(BaseModel):
     white: float = 255
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    eight_bits: bool = False
 
     def normalize(self, images: jax.typing.ArrayLike) -> jax.Array:
         """(images − mean) / std in float32, for images of (..., channels) in the training data's units."""
@@ -34,29 +40,41 @@ class Preprocessing(BaseModel):
         mean, std = (jnp.broadcast_to(np.float32(values), images.shape) for values in (self.mean, self.std))
         return (images - mean) / std
 
-    def from_pixels[Array: (np.ndarray, jax.Array)](self, pixels: Array) -> Array:
+    def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """Pixels that run from 0 to 255, as float32 in the training data's units."""
-        return self.black + pixels.astype(np.float32) * ((self.white - self.black) / 255)
+        return convert(pixels, (0, 255), (self.black, self.white))
 
-    def read(self, path: str | Path) -> np.ndarray:
+    def from_array(self, images: np.ndarray, range: Range | None = None) -> np.ndarray:
+        """Images whose black and white are `range`, in the training data's units.
+
+        Without `range` they must be in those units already, and values that do not look so raise a `ValueError`.
+        """
+        if range is not None:
+            return convert(images, range, (self.black, self.white))
+        check_units(images, (self.black, self.white), self.mean, self.std)
+        return images
+
+    def read(self, path: str | Path, *, layout: Layout = "auto", range: Range | None = None) -> np.ndarray:
         """The images in a file as float32 of (count, *shape), in the training data's units.
 
-        An image file gives one. A `.npy` file holds one image or a batch, with channels last or with none, and is
-        taken to be in those units already.
+        Args:
+            path: an image file, or a `.npy` file of one image or of a batch.
+            layout: where an array has its channels, if its shape does not tell.
+            range: an array's values for black and for white, if they are not the training data's.
+
+        Raises:
+            UnreadableError: if the file is damaged, or an array's layout or units are in doubt.
         """
         path = Path(path)
         if path.suffix.lower() != ".npy":
-            return self.from_pixels(read_image(path, self.shape)[None])
+            return self.from_pixels(read_image(path, self.shape, eight_bits=self.eight_bits)[None])
         try:
-            return self._as_batch(np.lib.format.open_memmap(path, mode="r"))
+            images = as_batch(np.lib.format.open_memmap(path, mode="r"), layout, self.shape, may_be_single=True)
+            if not images.size or not np.isfinite(images).all():
+                raise ValueError("it holds NaN or infinity" if images.size else "it is empty")
+            images = self.from_array(images, range)
+            return conform(images if images.dtype == np.uint8 else images.astype(np.float32), self.shape).astype("f4")
+        except AmbiguousError as error:
+            raise UnreadableError(f"{path}: {error.advice('--{}={}')}") from error
         except (OSError, ValueError, EOFError) as error:
             raise UnreadableError(f"{path}: cannot read the array: {error}") from error
-
-    def _as_batch(self, array: np.ndarray) -> np.ndarray:
-        has_channels = array.ndim == 4 or (array.ndim == 3 and array.shape[-1] in (1, 3, self.shape[2]))
-        if array.dtype.kind not in "buif" or not 2 <= array.ndim <= 4 or not array.size:
-            raise ValueError(f"it must hold numbers of ([count,] height, width[, channels]), got {array.shape}")
-        if not np.isfinite(array).all():
-            raise ValueError("it holds NaN or infinity")
-        images = array if has_channels else array[..., None]
-        return conform(images.reshape(-1, *images.shape[-3:]), self.shape).astype(np.float32)

@@ -7,7 +7,6 @@ import struct
 import sys
 import tarfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,8 +20,9 @@ from memconv.models import UnreadableError
 from train.config import Config
 from train.data import bundles, source
 from train.data.batches import Feeder, training_order
+from train.data.class_names import parse_class_names
 from train.data.dataset import open_dataset
-from train.data.labels import parse_class_names
+from train.data.survey import survey
 from train.devices import Devices
 from train.errors import UserError
 
@@ -34,6 +34,10 @@ needs_grain = pytest.mark.skipif(not importlib.util.find_spec("grain"), reason="
 
 def dataset(path, **keys):
     return open_dataset(Config().replace(data={"path": str(path), **keys}))
+
+
+def measure(data):
+    return survey(data.decoded()).preprocessing
 
 
 def assert_is_shades(data):
@@ -88,7 +92,7 @@ def test_the_real_fashion_mnist():
     data = dataset(FASHION)
     assert (len(data.train), len(data.test), data.shape) == (60_000, 10_000, (28, 28, 1))
     assert data.class_names[data.train.labels[0]] == "Ankle boot"
-    preprocessing = data.measure()
+    preprocessing = measure(data)
     np.testing.assert_allclose(np.divide([*preprocessing.mean, *preprocessing.std], 255), [0.2860, 0.3530], atol=1e-4)
 
 
@@ -237,7 +241,7 @@ def test_data_past_the_limits_are_refused(tmp_path, monkeypatch):
 def test_statistics_are_exact_far_from_zero(tmp_path):
     images = np.stack([X + 1e6, X * 0 + 5, X], axis=-1).astype(np.float32)
     np.savez(tmp_path / "a.npz", x=images, y=Y, x_test=images, y_test=Y)
-    preprocessing = dataset(tmp_path / "a.npz").measure()
+    preprocessing = measure(dataset(tmp_path / "a.npz"))
     np.testing.assert_allclose(preprocessing.mean, [X.mean() + 1e6, 5, X.mean()], rtol=1e-12)
     np.testing.assert_allclose(preprocessing.std, [X.std(), 1, X.std()], rtol=1e-9)
 
@@ -282,16 +286,9 @@ def test_a_folder_with_a_test_split_that_lacks_a_class(tmp_path, test):
 def test_a_damaged_image_is_found_before_training(tmp_path, resident_mb):
     write_folder(tmp_path / "train", X, Y.astype(str))
     write_folder(tmp_path / "test", X_TEST, Y_TEST.astype(str))
-    (tmp_path / "test" / "1" / "001.png").write_bytes(b"")
-    with pytest.raises(UnreadableError, match=r"^\S*001\.png: damaged"):
-        dataset(tmp_path, resident_mb=resident_mb).decoded().measure()
-
-
-def test_labels_that_count_from_1_keep_their_meaning_in_a_subset(tmp_path):
-    np.savez(tmp_path / "a.npz", x=X[:2], y=[2, 1])
-    run = SimpleNamespace(class_names=("1", "2", "3"), data_fingerprint="")
-    data = open_dataset(Config().replace(data={"path": str(tmp_path / "a.npz")}), run)
-    assert data.test.labels.tolist() == [1, 0]
+    (tmp_path / "test" / "1" / "001.png").write_bytes((tmp_path / "test" / "1" / "004.png").read_bytes()[:50])
+    with pytest.raises(UnreadableError, match=r"^\S*001\.png: .*truncated"):
+        measure(dataset(tmp_path, resident_mb=resident_mb))
 
 
 def test_no_data(tmp_path):
@@ -316,10 +313,10 @@ def test_only_streamed_image_files_need_grain(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "grain", None)
     write_folder(tmp_path / "images", X, Y.astype(str))
     np.savez(tmp_path / "a.npz", x=X, y=Y)
-    streamed_arrays = dataset(tmp_path / "a.npz", resident_mb=0).measure()
-    assert dataset(tmp_path / "images").decoded().measure().mean == pytest.approx(streamed_arrays.mean, abs=3)
+    streamed_arrays = measure(dataset(tmp_path / "a.npz", resident_mb=0))
+    assert measure(dataset(tmp_path / "images")).mean == pytest.approx(streamed_arrays.mean, abs=3)
     with pytest.raises(UserError, match=r"^.*needs Grain.*raise data\.resident_mb$"):
-        dataset(tmp_path / "images", resident_mb=0).decoded().measure()
+        measure(dataset(tmp_path / "images", resident_mb=0))
 
 
 @needs_grain
@@ -327,7 +324,7 @@ def test_streamed_and_resident_batches_are_the_same(tmp_path):
     write_folder(tmp_path, X, Y.astype(str))
     streamed, resident = dataset(tmp_path, resident_mb=0).decoded(), dataset(tmp_path).decoded()
     assert isinstance(streamed.train.images, source.ImageFiles)
-    assert streamed.measure() == resident.measure()
+    assert measure(streamed) == measure(resident)
     order = training_order(24, 10, seed=0, epoch=0)
     for data in (streamed, resident):
         batches = Feeder(data.train, Devices(2), data.resident).batches(order)
@@ -392,4 +389,4 @@ def test_bad_label_files_are_named(tmp_path, text, message):
 
 @pytest.mark.parametrize("text", ['"1 euro"\n"2 euro"\n"5 euro"', "20 km/h\nstop\n30 km/h", "10\n20\n30"])
 def test_names_may_start_with_a_number(text):
-    assert parse_class_names(text, "") == text.replace('"', "").split("\n")
+    assert parse_class_names(text, "").names == text.replace('"', "").split("\n")

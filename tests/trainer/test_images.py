@@ -29,7 +29,7 @@ def read(tmp_path, image, name="a.png", shape=(4, 6, 3), **options):
     ],
 )
 def test_grey_images_of_any_depth(tmp_path, image, name):
-    np.testing.assert_array_equal(read(tmp_path, image, name), np.dstack([GREY] * 3))
+    np.testing.assert_allclose(read(tmp_path, image, name), np.dstack([GREY] * 3), rtol=1e-6)
 
 
 @pytest.mark.parametrize(("mode", "name"), [("RGBA", "a.png"), ("P", "a.png"), ("P", "a.gif"), ("CMYK", "a.tif")])

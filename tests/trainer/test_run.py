@@ -9,12 +9,12 @@ from PIL import Image
 from trainer.helpers import losses, memconv, metrics, shades, write_folder, write_tiny
 
 from memconv.models import UnreadableError, load
-from memconv.models._run_format import checkpoints, read_record
+from memconv.models._run_format import Progress, checkpoints, read_record
 from train import loop, run_folder
 from train.config_files import load_config
 from train.data.batches import training_order
 from train.planning import plan
-from train.run_folder import Progress, open_run
+from train.run_folder import open_run
 
 
 def contents(folder):
@@ -27,7 +27,7 @@ def test_what_a_run_leaves(unbroken, tiny):
     assert lines[-1]["train_loss"] < 0.6 * lines[0]["train_loss"]
     assert lines[-1]["test_accuracy"] > 0.6
     record = read_record(unbroken)
-    assert (record.format, record.versions["jax"], record.class_names) == (1, jax.__version__, ("dark", "[b]", "é"))
+    assert (record.format, record.versions["jax"], record.class_names) == (2, jax.__version__, ("dark", "[b]", "é"))
     assert load_config(unbroken / "config.toml") == load_config(tiny)
     assert [path.name for path in checkpoints(unbroken)] == ["18", "20"]
     with Image.open(unbroken / "curves.png") as plot:
@@ -56,12 +56,22 @@ def test_two_devices_that_stream_give_one_device_s_losses(unbroken, tiny, tmp_pa
     np.testing.assert_allclose(losses(tmp_path), losses(unbroken), atol=1e-4)
 
 
-def test_a_run_resumes_within_an_epoch_after_its_data_have_moved(run, unbroken, tmp_path, refusal):
-    (run / "checkpoints" / "20" / "arrays" / "manifest.ocdbt").write_bytes(b"damaged")
-    assert "checkpoints/20: damaged" in refusal("eval", run)
+def test_a_run_resumes_within_an_epoch_after_its_data_have_moved(run, unbroken, tmp_path):
     shutil.rmtree(run / "checkpoints" / "20")
     assert memconv("train", write_tiny(tmp_path), "--out", run, "--devices", 1) == 0
     assert metrics(run) == metrics(unbroken)
+
+
+def test_one_flipped_bit_in_any_file_of_a_checkpoint_is_found(run, tiny, refusal):
+    for path, content in contents(run / "checkpoints" / "20").items():
+        middle = len(content) // 2
+        path.write_bytes(content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :])
+        with pytest.raises(UnreadableError, match=r"checkpoints/20: damaged.*older checkpoint with --step=18"):
+            load(run)
+        assert "damaged" in refusal("train", tiny, "--out", run)
+        path.write_bytes(content)
+    path.unlink()
+    assert not np.array_equal(load(run, step=18).network.classifier.bias[...], 0)
 
 
 def test_another_config_other_data_and_a_second_process_are_refused(run, tiny, tmp_path, refusal):
@@ -83,7 +93,7 @@ def test_nothing_of_the_user_s_is_overwritten(run, tiny, tmp_path, refusal):
     assert len(metrics(run)) == 4
 
 
-def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(tiny, tmp_path, refusal):
+def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(tiny, tmp_path, refusal, capsys):
     # Decay this strong multiplies the weights by about −20 in each step.
     options = (
         "optimizer.weight_decay=200",
@@ -94,7 +104,12 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(tiny, tmp_pat
     assert "not finite at step" in refusal("train", tiny, *options, "--out", tmp_path, "--devices", 1)
     assert 1 <= len(metrics(tmp_path)) < 4
     assert np.isfinite(losses(tmp_path)).all()
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(load(tmp_path)))
+    says = r"the run diverged: .* not finite at step \d+\. Using step \d+, of epoch \d of 4"
+    with pytest.warns(UserWarning, match=says):
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(load(tmp_path)))
+    for command in (["eval", tmp_path], ["predict", tmp_path, tmp_path / "curves.png"]):
+        memconv(*command)
+        assert re.search(says, capsys.readouterr().err)
 
 
 def test_a_step_that_does_not_fit_names_a_batch_that_does(tiny, tmp_path, refusal, monkeypatch):
@@ -115,7 +130,7 @@ class Crash(BaseException):
     pass
 
 
-@pytest.mark.parametrize("point", ["write_arrays", "_publish", "_lines", "checkpoints"])
+@pytest.mark.parametrize("point", ["write_checkpoint", "_publish", "_lines", "checkpoints"])
 def test_a_crash_at_each_stage_of_a_save_loses_and_doubles_nothing(run, tiny, monkeypatch, point):
     def crash(*_):
         raise Crash
@@ -147,8 +162,16 @@ def test_eval_matches_other_arrays_to_the_run_s_classes(unbroken, tmp_path, caps
     assert memconv("eval", unbroken, f"data.path={tmp_path / 'a.npz'}", "--json") == 0
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(metrics(unbroken)[-1]["test_loss"], rel=1e-5)
     np.savez(tmp_path / "a.npz", x=images / 255, y=labels, **names)
-    assert "pixels run to 1, but the run's to 255" in refusal("eval", unbroken, f"data.path={tmp_path / 'a.npz'}")
+    assert "units may differ" in refusal("eval", unbroken, f"data.path={tmp_path / 'a.npz'}")
     assert "no validation split" in refusal("eval", unbroken, "data.split=validation")
+
+
+def test_eval_leaves_out_what_the_run_trained_on(unbroken, tmp_path, capsys):
+    (seen, seen_labels), (new, labels) = shades(70), shades(21, seed=1)
+    write_folder(tmp_path, np.r_[seen, new], np.array(["dark", "[b]", "é"])[np.r_[seen_labels, labels]])
+    assert memconv("eval", unbroken, f"data.path={tmp_path}") == 0
+    last = metrics(unbroken)[-1]
+    assert f"of 21; 70 training images left out), loss {last['test_loss']:.4f}" in capsys.readouterr().out
 
 
 def test_a_checkpoint_has_the_statistics_of_its_own_weights(unbroken):
@@ -174,6 +197,9 @@ def test_predict_load_and_eval_agree_on_image_files(unbroken, tmp_path, capsys, 
     assert [row[:2] for row in rows] == [[str(f), name] for f, name in zip(files, names[logits.argmax(1)], strict=True)]
     np.testing.assert_allclose([float(row[2]) for row in rows], jax.nn.softmax(logits).max(1), atol=1e-4)
 
+    assert memconv("predict", unbroken, tmp_path) == 0
+    assert [line.split("\t") for line in capsys.readouterr().out.splitlines()] == sorted(rows)
+
     assert memconv("eval", unbroken, f"data.path={tmp_path}", "--json") == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["examples"], result["correct"]) == (40, (logits.argmax(1) == labels).sum())
@@ -194,7 +220,7 @@ def test_folders_that_cannot_be_loaded(run, tmp_path):
     shutil.rmtree(run / "checkpoints")
     with pytest.raises(UnreadableError, match="no checkpoint yet"):
         load(run)
-    for content, message in (('{"format": 2}', "upgrade memconv"), ('{"format": 1', "damaged")):
+    for content, message in (('{"format": 3}', "upgrade memconv"), ('{"format": 1', "damaged")):
         (run / "run.json").write_text(content)
         with pytest.raises(UnreadableError, match=message):
             load(run)

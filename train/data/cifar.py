@@ -9,7 +9,8 @@ import numpy as np
 from ..errors import UserError, reading
 from ..text import decode
 from .bundles import Member
-from .labels import check_range, parse_class_names
+from .class_names import parse_class_names
+from .labels import check_range
 from .pickles import load_table
 from .source import Source, Split
 
@@ -100,7 +101,7 @@ def _batch(member: Member, edition: _Edition, suffix: str) -> Split:
 
 def _class_names(member: Member, edition: _Edition, suffix: str) -> list[str]:
     if suffix == ".bin":
-        names = parse_class_names(decode(member.content, member.place), member.place)
+        names = list(parse_class_names(decode(member.content, member.place), member.place).names)
     else:
         with reading(member.place, "a list of CIFAR's classes"):
             names = [str(name) for name in _table(member, suffix)[f"{edition.label}_names"]]

@@ -3,30 +3,20 @@
 import dataclasses
 import hashlib
 import math
-import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
+from memconv.models._arrays import AmbiguousError, Range, check_units
 from memconv.models._images import Shape, conform
 from memconv.models._preprocessing import Preprocessing
 from memconv.models._run_format import RunRecord
 
-from ..config import DIGITS, Config
-from ..display import track
+from ..config import Config
 from ..errors import UserError
-from .batches import host_batches
-from .bundles import ARCHIVES, read_bundle
-from .cifar import CIFAR_NAMES, read_cifar
-from .folders import read_folder
-from .idx import IDX_NAMES, read_idx
-from .labels import match_classes, number_classes
-from .npz import read_npz
+from .formats import read_source
+from .labels import Classes, match_classes, number_classes
 from .source import ImageFiles, Source, Split, check_size
-
-_PUBLISHED = re.compile(f"{IDX_NAMES}|{CIFAR_NAMES}", re.IGNORECASE)
-_CHUNK_BYTES = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,16 +24,22 @@ class Dataset:
     """Two splits of one shape, with labels that count from 0.
 
     Attributes:
-        fingerprint: changes when the examples or their labels do. Of image files, it covers names and sizes.
+        first_label: the stored label of the first class, if labels are numbers.
+        units: the values for black and for white.
+        fingerprint: changes when the examples or their labels do.
+        is_the_runs: whether they are the data that the run they were opened for began with.
+        split: what `test` is called.
         resident: whether the splits are arrays small enough to stay on the device.
     """
 
     train: Split
     test: Split
     class_names: tuple[str, ...]
-    black: float
-    white: float
+    first_label: int | None
+    units: Range
     fingerprint: str
+    is_the_runs: bool
+    split: str
     resident: bool
     notes: Sequence[str]
 
@@ -63,89 +59,101 @@ class Dataset:
             data={"size": self.shape[:2], "channels": self.shape[2], "classes": len(self.class_names)}
         )
 
-    def decoded(self) -> "Dataset":
+    def decoded(self, *, only_test: bool = False) -> "Dataset":
         """The data set with its image files read into arrays, if it is small enough."""
         if not self.resident:
             return self
-        return dataclasses.replace(self, train=self.train.decoded(), test=self.test.decoded())
+        return dataclasses.replace(
+            self, train=self.train if only_test else self.train.decoded(), test=self.test.decoded()
+        )
 
-    def measure(self) -> Preprocessing:
-        """The training images' statistics. It reads both splits, so that a damaged file is found before training."""
-        origin = np.asarray(self.train.images[0], np.float64).mean(axis=(0, 1))  # Keeps the variance exact far from 0.
-        sums = np.zeros((2, self.shape[2]))
-        for chunk in _chunks(self.train):
-            planes = np.ascontiguousarray(chunk.reshape(-1, self.shape[2]).T) - origin[:, None]
-            sums += planes.sum(axis=1), np.square(planes).sum(axis=1)
-        for _ in _chunks(self.test):
-            pass
-        mean, square = sums / math.prod(self.train.images.shape[:3])
-        std = np.sqrt(np.maximum(square - mean**2, 0))
-        means, stds = tuple((origin + mean).tolist()), tuple(np.where(std > 0, std, 1).tolist())
-        return Preprocessing(shape=self.shape, black=self.black, white=self.white, mean=means, std=stds)
+    def without(self, repeated: Sequence[int]) -> "Dataset":
+        """The data set without these test examples, which are training examples too."""
+        if not repeated:
+            return self
+        if len(repeated) == len(self.test):
+            note = f"The run trains on all {len(self.test):,} images that it scores, so this is its training accuracy"
+            return dataclasses.replace(self, split="training", notes=[*self.notes, note])
+        note = f"Left out {len(repeated):,} of the {len(self.test):,} images to score, as the run trains on them"
+        test = self.test.take(np.delete(np.arange(len(self.test)), repeated))
+        return dataclasses.replace(self, test=test, notes=[*self.notes, note])
 
 
 def open_dataset(config: Config, run: RunRecord | None = None) -> Dataset:
-    """The data that `config.data` names. Image files are listed, and not yet decoded.
+    """The data that `config.data` names, to start training or to resume `run`. Image files are not yet decoded."""
+    source = read_source(config)
+    if source.test and not config.data.range and isinstance(source.test.images, np.ndarray):
+        _check_splits_agree(source)
+    classes = number_classes(source, config.data, (run.first_label or 0) if run else None)
+    return _assemble(config, source, classes, run, trains=True)
 
-    With a `run` to evaluate, the labels are that run's. Nothing is held out of data that it was not trained on: if
-    they have no test split, all of them are the test split.
+
+def open_for_scoring(config: Config, run: RunRecord) -> Dataset:
+    """Data in the shape, the units and the labels of `run`.
+
+    Nothing is held out of data that are not the run's: if they have no test split, all of them are the test split.
     """
-    data = config.data
-    source = _digits() if data.path == DIGITS else _read(Path(data.path).expanduser(), config)
-    splits, class_names = match_classes(source, data, run.class_names) if run else number_classes(source, data)
-    shaped, fingerprint = _one_shape(splits, config), _fingerprint(*splits)
-    train, test = shaped[0], shaped[-1]
-    if run is None or run.data_fingerprint == fingerprint:
+    height, width, channels = run.preprocessing.shape
+    config = config.replace(data={"size": (height, width), "channels": channels})
+    source = read_source(config, run)
+    classes = match_classes(source, config.data, run.class_names, run.first_label)
+    return _assemble(config, source, classes, run, trains=False)
+
+
+def _assemble(config: Config, source: Source, classes: Classes, run: RunRecord | None, *, trains: bool) -> Dataset:
+    data, splits = config.data, [split.identified() for split in classes.splits]
+    fingerprint = _fingerprint(splits)
+    is_the_runs = run is not None and run.data_fingerprint == _fingerprint(splits, by_name=not run.trained_on)
+    units = (run.preprocessing.black, run.preprocessing.white) if run else (source.black, source.white)
+    if isinstance(splits[0].images, ImageFiles):
+        splits = [_read_as(split, units, bool(run and run.preprocessing.eight_bits)) for split in splits]
+    elif run and not trains and not is_the_runs:
+        splits = [_in_units(splits[-1], run.preprocessing, config)]
+    splits = _one_shape(splits, config)
+    train, test, name = splits[0], splits[-1], "test"
+    if trains or is_the_runs:
         if source.test is None:
             train, test = _hold_out(train, data.held_out)
-        if data.split == "validation":
+        if (name := data.split) == "validation":
             train, test = _hold_out(train, data.held_out)
-    resident = train.images.nbytes + test.images.nbytes <= data.resident_mb * 1e6
-    return Dataset(train, test, class_names, source.black, source.white, fingerprint, resident, source.notes)
+    resident = (train.images.nbytes * trains + test.images.nbytes) <= data.resident_mb * 1e6
+    return Dataset(
+        train, test, classes.names, classes.first_label, units, fingerprint, is_the_runs, name, resident, source.notes
+    )
 
 
-def _digits() -> Source:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    return Source(Split(digits.images[..., None].astype(np.uint8), digits.target, DIGITS), None, white=16)
-
-
-def _read(path: Path, config: Config) -> Source:
-    """The first of these that `path` is or holds: IDX or CIFAR files, sub-folders of images, an archive or an .npz."""
-    if not path.exists():
-        raise UserError(f"data.path = {str(path)!r}: no such file or folder; name your data with data.path=PATH")
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return read_npz(path)
-    if path.is_file() and _PUBLISHED.fullmatch(path.name):
-        return _read(path.parent, config)
-    if not path.is_dir() and not path.name.lower().endswith(ARCHIVES):
-        raise UserError(f"{path}: data.path must be a folder, an .npz file, or an archive of IDX or CIFAR files")
-    members = read_bundle(path, _PUBLISHED)
-    published = [source for read in (read_idx, read_cifar) if (source := read(path, members))]
-    if len(published) > 1:
-        raise UserError(f"{path}: holds both IDX and CIFAR files; set data.path to the folder of one")
-    if published:
-        return published[0]
-    if not path.is_dir():
-        raise UserError(f"{path}: holds no IDX or CIFAR files. Unpack an archive of images, and name its folder")
-    entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
-    packed = [entry for entry in entries if entry.name.lower().endswith((*ARCHIVES, ".npz"))]
-    if not packed or any(map(Path.is_dir, entries)):
-        return read_folder(path, config)
-    if len(packed) > 1:
-        raise UserError(f"{path}: holds both {packed[0].name} and {packed[1].name}; set data.path to one of them")
-    return _read(packed[0], config)
+def _check_splits_agree(source: Source) -> None:
+    train, test = (np.asarray(split.images) for split in source.splits)
+    sample = train[:: -(-len(train) // 256)].astype(np.float64)
+    try:
+        check_units(test, (source.black, source.white), [sample.mean()], [sample.std() or 1])
+    except AmbiguousError as error:
+        raise UserError(
+            f"{source.splits[1].origin}: in the test split, {error}. Save both splits in one scale, or if they are, "
+            f"say so with data.range={source.black:g},{source.white:g}"
+        ) from None
 
 
-def _one_shape(splits: Sequence[Split], config: Config) -> Sequence[Split]:
+def _read_as(split: Split, units: Range, eight_bits: bool) -> Split:
+    assert isinstance(split.images, ImageFiles)
+    return dataclasses.replace(split, images=dataclasses.replace(split.images, units=units, eight_bits=eight_bits))
+
+
+def _in_units(split: Split, preprocessing: Preprocessing, config: Config) -> Split:
+    try:
+        return dataclasses.replace(split, images=preprocessing.from_array(np.asarray(split.images), config.data.range))
+    except AmbiguousError as error:
+        raise UserError(f"{config.data.path}: {error.advice('data.{}={}')}") from None
+
+
+def _one_shape(splits: list[Split], config: Config) -> list[Split]:
     data, shapes = config.data, [split.images.shape[1:] for split in splits]
     if isinstance(splits[0].images, ImageFiles):
         return splits
     if shapes[0] != shapes[-1] and not (data.size and (data.channels or shapes[0][2] == shapes[-1][2])):
         raise UserError(f"{data.path}: its training images have shape {shapes[0]}, but its test images {shapes[-1]}")
     if len({split.images.dtype for split in splits}) > 1:
-        raise UserError(f"{data.path}: one split's images are uint8 and the other's are not, so their units may differ")
+        splits = [dataclasses.replace(split, images=np.asarray(split.images, np.float32)) for split in splits]
     height, width = data.size or shapes[0][:2]
     shape = (height, width, data.channels or shapes[0][2])
     check_size(f"{data.path} at {shape}", sum(map(len, splits)) * math.prod(shape) * splits[0].images.dtype.itemsize)
@@ -167,18 +175,16 @@ def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
     return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
 
 
-def _fingerprint(*splits: Split) -> str:
+def _fingerprint(splits: Sequence[Split], *, by_name: bool = False) -> str:
+    """With `by_name` it is that of format 1, which knew an image file by its name and its size."""
     digest = hashlib.sha256()
     for split in splits:
+        assert split.digests is not None
         digest.update(split.labels.astype("<i4").tobytes())
-        if isinstance(split.images, ImageFiles):
+        if not by_name:
+            digest.update(split.digests.astype("<u8").tobytes())
+        elif isinstance(split.images, ImageFiles):
             digest.update(ascii([(path.name, path.stat().st_size) for path in split.images.paths]).encode())
         else:
             digest.update(np.ascontiguousarray(split.images).data)
     return digest.hexdigest()
-
-
-def _chunks(split: Split) -> Iterator[np.ndarray]:
-    count = max(_CHUNK_BYTES // math.prod(split.images.shape[1:]), 1)
-    batches = host_batches(split, np.arange(len(split)), count)
-    return (chunk for chunk, _ in track(batches, "Reading images", total=math.ceil(len(split) / count)))

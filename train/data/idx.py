@@ -26,7 +26,7 @@ def read_idx(path: Path, members: dict[str, Member]) -> Source | None:
     members = {name.replace("test", "t10k"): member for name, member in members.items()}
     train, test = (_split(path, members, name) for name in ("train", "t10k"))
     is_fashion = zlib.crc32(train.labels.tobytes()) == _FASHION_LABELS_CRC
-    return Source(train, test, class_names=_FASHION_CLASSES if is_fashion else None)
+    return Source(train, test, len(_FASHION_CLASSES), _FASHION_CLASSES) if is_fashion else Source(train, test)
 
 
 def _split(path: Path, members: dict[str, Member], split: str) -> Split:

@@ -1,4 +1,4 @@
-"""Pickled lists, dicts and arrays of numbers, read without running anything that the file names."""
+"""Pickled lists, dicts and arrays of numbers or text, read without running anything that the file names."""
 
 import io
 import pickle
@@ -17,8 +17,8 @@ class _Type:
 
     def __init__(self, code: str | bytes, *_: Any) -> None:
         self.dtype = np.dtype(_text(code))
-        if self.dtype.kind not in "uif":
-            raise pickle.UnpicklingError(f"it holds an array of {self.dtype}, not of numbers")
+        if self.dtype.kind not in "buifSUO":
+            raise pickle.UnpicklingError(f"it holds an array of {self.dtype}, not of numbers or text")
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.dtype = self.dtype.newbyteorder(_text(state[1]))
@@ -36,7 +36,15 @@ class _Array:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, shape, kind, is_fortran, content = state
-        self.array = _from_buffer(content, kind, shape, "F" if is_fortran else "C")
+        if kind.dtype.kind != "O":
+            self.array = _from_buffer(content, kind, shape, "F" if is_fortran else "C")
+        elif all(isinstance(entry, str | bytes) for entry in content):
+            self.array = np.array(list(map(_text, content)), str).reshape(shape)
+        elif all(isinstance(entry, int | float) for entry in content):
+            self.array = np.array(content).reshape(shape)
+        else:
+            kinds = " and ".join(sorted({type(entry).__name__.strip("_") for entry in content}))
+            raise TypeError(f"it holds Python objects of the types {kinds}, and must be all text or all numbers")
 
 
 def _unwrap(value: Any) -> Any:
@@ -56,6 +64,11 @@ class _Unpickler(pickle.Unpickler):
         if (key := (module.partition(".")[0], name)) not in stand_ins:
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}, and memconv runs no code from a data file")
         return stand_ins[key]
+
+
+def load_array(content: bytes) -> np.ndarray:
+    """A pickled array of Python's strings or numbers, as pandas gives a column."""
+    return _Unpickler(io.BytesIO(content), encoding="bytes").load().array
 
 
 def load_table(content: bytes) -> dict[str, Any]:
