@@ -359,6 +359,7 @@ def test_the_digits_splits_share_no_example():
         'id;name\n"0";"T shirt"\n"1";"bag, small"\n"2";"été"',
         'name,id\nété,2\nT shirt,0\n"bag, small",1',
         ",0.0,,T shirt\n,1.0,,bag, small\n,2.0,,été",
+        "sep=;\nMy classes\nid;name;count\n0;T\xa0shirt;1,200\n1;bag, small;n/a\n2;e\u0301te\u0301;7",
         "0\tT shirt\n1\tbag, small\n2\tété",
     ],
 )

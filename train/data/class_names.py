@@ -1,7 +1,9 @@
 """A file that names a data set's classes."""
 
 import csv
+import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ _NUMBERED = re.compile(r"(\d{1,9})[\s:.)=]+(?:[-–]\s+)?(.+)")
 _ENDS_IN_FIGURE = re.compile(rf".*\s{_FIGURE.pattern}")
 _ROW = re.compile(r'"?\d+(\.0)?"?[,;|]|.*\t')
 _MAX_LINE = 1000
+_MOST_HEADINGS = 4
 _COMMA_IN_A_NAME = "\0"  # No text file holds one.
 
 
@@ -28,6 +31,7 @@ def parse_class_names(text: str, file: object) -> ClassNames:
 
     Blank lines, `#` lines, quotes, further columns of figures, and a spreadsheet's empty cells are dropped.
     """
+    text = unicodedata.normalize("NFC", text).replace("\xa0", " ")  # As the names of folders are read.
     lines = [line.strip().strip(",;|\t ") for line in text.splitlines()]
     lines = [line for line in lines if line and not line.startswith("# ")]
     if any(len(line) > _MAX_LINE for line in lines):
@@ -36,10 +40,12 @@ def parse_class_names(text: str, file: object) -> ClassNames:
     ways = [(lines, delimiter) for delimiter in "\t;|,"] + [([_hide_commas(line) for line in lines], ",")]
     tables = [[_cells(line, delimiter) for line in rows] for rows, delimiter in ways]
     tables.append([_number_and_name(line) for line in lines])
-    tables = [rows for rows in tables if len(rows) > 1 and all(len(row) > 1 for row in rows[1:])]
     for rows in tables:
-        if names := _from_table(rows) or _from_table(rows[1:]):
+        # A line that has its number is a row, and no heading.
+        headings = len(list(itertools.takewhile(lambda row: not any(map(_WHOLE.fullmatch, row)), rows)))
+        if headings <= _MOST_HEADINGS and (names := _from_table(rows[headings:], has_heading=headings > 0)):
             return names
+    tables = [rows for rows in tables if len(rows) > 1 and all(len(row) > 1 for row in rows[1:])]
     is_table = any(any(map(_FIGURE.fullmatch, rows[-1])) for rows in tables)
     if is_table or (tables and not all(", " in line for line in lines[1:])):
         raise UserError(
@@ -70,13 +76,15 @@ def _number_and_name(line: str) -> list[str]:
     return list(match.groups()) if match else [line]
 
 
-def _from_table(rows: list[list[str]]) -> ClassNames | None:
+def _from_table(rows: list[list[str]], *, has_heading: bool) -> ClassNames | None:
     if len(rows) < 2 or len({len(row) for row in rows}) > 1:
         return None
     columns = list(zip(*rows, strict=True))
     numberings = {column: places for column in columns if (places := _places(column))}
-    names = [column for column in columns if not all(map(_FIGURE.fullmatch, column))]
-    names = names or [column for column in columns if column not in numberings]
+    names = [column for column in columns if 2 * sum(bool(_FIGURE.fullmatch(cell)) for cell in column) < len(rows)]
+    if not names:  # Names may be figures too, but under a heading those are more likely counts.
+        others = [column for column in columns if column not in numberings]
+        names = [column for column in others if not (has_heading and all(map(_FIGURE.fullmatch, column)))]
     if len(names) != 1 or len(set(numberings.values())) != 1:
         return None
     if all(_ENDS_IN_FIGURE.fullmatch(name) for name in names[0]) and _are_counts(names[0]):
