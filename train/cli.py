@@ -49,6 +49,8 @@ def _train_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--devices", type=positive_integer, metavar="N", help="use the first N devices (default: all)")
     parser.add_argument("--memory-limit", type=byte_size, metavar="SIZE", help="a step's most on each device, as 16GB")
+    parser.add_argument("--tensorboard", action="store_true", help="log each step to DIR/tensorboard")
+    parser.add_argument("--no-compare", action="store_true", help="skip the closing comparison of memory")
     machines = parser.add_argument_group("on several machines, start the same command on each with")
     machines.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     machines.add_argument("--processes", type=positive_integer, metavar="N", help="how many processes there are")
@@ -64,14 +66,18 @@ def _train(args: argparse.Namespace) -> None:
     name = names[0] if names else DEFAULT
     config = load_config(name, overrides)
 
+    from .board import require_tensorboard
+    from .continuing import default_folder
     from .devices import Devices, connect
-    from .run import default_folder, train, with_absolute_paths
+    from .run import Options, train, with_absolute_paths
 
+    if args.tensorboard:
+        require_tensorboard()
     if _is_distributed(args):
         connect(args.coordinator, args.processes, args.process_id)
     config = with_absolute_paths(config)
     out = args.out.expanduser() if args.out else default_folder(name, config)
-    train(config, out, Devices(args.devices), args.memory_limit)
+    train(config, out, Devices(args.devices), Options(args.memory_limit, args.tensorboard, not args.no_compare))
 
 
 def _is_distributed(args: argparse.Namespace) -> bool:
@@ -144,9 +150,10 @@ def _in_module(name: str, help: str) -> _Command:
 
 
 _COMMANDS = {
-    "train": _Command("train a ResNet-18, or resume its run", _train_arguments, _train),
+    "train": _Command("train a ResNet, or resume its run", _train_arguments, _train),
     "eval": _Command("score a run on its test split", _eval_arguments, _eval),
-    "predict": _Command("classify image files with a run", _predict_arguments, _predict),
+    "predict": _Command("classify images with a run", _predict_arguments, _predict),
+    "runs": _in_module(".runs", "show trained runs side by side"),
     "compare": _in_module(".compare", "show the memory of configs side by side"),
     "profile": _in_module(".profile", "trace a config's step and plot its memory"),
     "configs": _Command("list the shipped configs", lambda parser: None, _configs),

@@ -1,5 +1,6 @@
 """The keys of a config. `config_files` reads them from TOML files and the command line."""
 
+import itertools
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -99,6 +100,9 @@ class OptimizerConfig(_Section):
 
 class TrainConfig(_Section):
     epochs: int = Field(default=10, ge=1, le=1_000_000, description="Passes over the training examples.")
+    restarts: tuple[Annotated[int, Field(ge=1)], ...] = Field(
+        default=(), description="Epochs after which the schedule starts again, as when epochs are added to a run."
+    )
     batch_size: int = Field(default=128, ge=1, le=MAX_BATCH, description="Examples for each update, over all devices.")
     accumulate: int = Field(
         default=1, ge=1, description="Parts that a batch is run in, to save memory. Batch norm sees one part at a time."
@@ -119,7 +123,9 @@ class TrainConfig(_Section):
         return self.batch_size // self.accumulate
 
     @model_validator(mode="after")
-    def _parts_are_equal(self) -> Self:
+    def _check_combination(self) -> Self:
+        if any(first >= then for first, then in itertools.pairwise((*self.restarts, self.epochs))):
+            raise ValueError(f"restarts = {list(self.restarts)} must rise, and stay below epochs = {self.epochs}")
         if self.batch_size % self.accumulate:
             raise ValueError(f"batch_size = {self.batch_size} must be a multiple of accumulate = {self.accumulate}")
         return self

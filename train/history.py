@@ -7,10 +7,10 @@ import numpy as np
 from memconv.models._run_format import RunRecord, read_trained_on
 
 from .config import Config
+from .continuing import stored_config
 from .data.dataset import open_dataset
 from .data.survey import survey
 from .errors import is_user_error
-from .run_folder import stored_config
 
 
 def training_history(

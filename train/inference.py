@@ -16,6 +16,7 @@ from memconv.models._run_format import RunRecord
 
 from .config import Config
 from .config_files import apply_overrides
+from .continuing import stored_config
 from .data.batches import Feeder
 from .data.dataset import open_for_scoring
 from .data.folders import images_under
@@ -25,7 +26,6 @@ from .display import say
 from .errors import UserError
 from .evaluation import evaluate, make_scorer
 from .history import training_history
-from .run_folder import stored_config
 from .text import printable
 
 _CHUNK = 32

@@ -11,6 +11,7 @@ import numpy as np
 from memconv.memory._report import MemoryReport
 from memconv.models._run_format import Divergence, Progress, RunRecord
 
+from .board import Log
 from .config import Config
 from .data.batches import Feeder, training_order
 from .data.dataset import Dataset
@@ -49,6 +50,7 @@ class Loop:
         self.epoch_steps = steps_per_epoch(config, dataset)
         self.steps = self.epoch_steps * config.train.epochs
         self.training = Training(config, record.preprocessing, len(record.class_names), self.steps)
+        self.log: Log | None = None
 
     def compile(self, memory_limit: int | None) -> None:
         """Compile the step from shapes alone, and refuse it if its plan is more than a device has."""
@@ -124,6 +126,8 @@ class Loop:
     def _count(self, loss: jax.Array) -> None:
         self.progress.step += 1
         self.progress.loss_sum += float(loss)
+        if self.log:
+            self.log(self.progress.step, {"train/loss": float(loss)})
         self._require_finite("the loss", self.progress.loss_sum)
 
     def _measure_statistics(self, train: Feeder, epoch: int) -> None:
@@ -153,6 +157,8 @@ class Loop:
             }
         )
         split = self.dataset.split
+        if self.log:
+            self.log(progress.step, {f"{split}/loss": score.loss, f"{split}/accuracy": score.accuracy})
         say(f"{title}: train loss {loss:.4f}, {split} loss {score.loss:.4f}, {split} accuracy {score.accuracy:.2%}")
 
     def _save(self, ends_epoch: bool) -> None:

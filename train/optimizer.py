@@ -1,5 +1,7 @@
 """The optimiser and its schedule."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -8,8 +10,11 @@ import optax
 from .config import Config, OptimizerConfig
 
 
-def make_schedule(options: OptimizerConfig, steps: int) -> optax.Schedule:
-    """The learning rate at each of `steps` steps. No step has a rate of 0."""
+def make_schedule(options: OptimizerConfig, steps: int, restarts: Sequence[int] = ()) -> optax.Schedule:
+    """The learning rate at each of `steps` steps, from its start again after each of `restarts`. None is 0."""
+    if restarts:
+        stretches = itertools.pairwise((0, *restarts, steps))
+        return optax.join_schedules([make_schedule(options, end - start) for start, end in stretches], restarts)
     peak, warmup = options.learning_rate, int(options.warmup * steps)
     rise = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
     fall = optax.cosine_decay_schedule(peak, steps - warmup, alpha=0 if options.schedule == "cosine" else 1)
@@ -32,7 +37,8 @@ def decay_mask(config: Config, params: Any) -> Any:
 
 def make_optimizer(config: Config, params: Any, steps: int) -> optax.GradientTransformation:
     options = config.optimizer
-    schedule, mask = make_schedule(options, steps), decay_mask(config, params)
+    restarts = [epoch * steps // config.train.epochs for epoch in config.train.restarts]
+    schedule, mask = make_schedule(options, steps, restarts), decay_mask(config, params)
     if options.name == "adamw":
         optimizer = optax.adamw(schedule, b1=options.momentum, weight_decay=options.weight_decay, mask=mask)
     else:

@@ -1,7 +1,7 @@
 """`memconv train`: check everything that can be checked, then start or resume a run."""
 
 import contextlib
-import hashlib
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -9,8 +9,9 @@ import numpy as np
 
 from memconv.models._run_format import RECORD, Progress, RunRecord, read_record
 
+from .board import open_board
 from .config import DIGITS, Config
-from .config_files import to_toml
+from .continuing import continued, differences
 from .data.dataset import Dataset, open_dataset
 from .data.survey import survey
 from .devices import Devices, gather, together
@@ -18,7 +19,7 @@ from .display import say
 from .errors import UserError
 from .loop import Loop, steps_per_epoch
 from .planning import is_out_of_memory
-from .run_folder import differences, open_run, versions
+from .run_folder import open_run, versions
 from .summary import summarize
 
 
@@ -30,16 +31,21 @@ def with_absolute_paths(config: Config) -> Config:
     return config.replace(data={key: str(Path(path).expanduser().absolute()) for key, path in named.items()})
 
 
-def default_folder(name: str, config: Config) -> Path:
-    """A folder of its own for each config, so that the same command resumes and another starts afresh."""
-    return Path("runs") / f"{Path(name).stem}-{hashlib.sha256(to_toml(config).encode()).hexdigest()[:8]}"
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What a command chooses that leaves the run's result as it is."""
+
+    memory_limit: int | None = None
+    tensorboard: bool = False
+    compare: bool = True
 
 
-def train(config: Config, out: Path, devices: Devices, memory_limit: int | None = None) -> None:
+def train(config: Config, out: Path, devices: Devices, options: Options) -> None:
     """Run `config` in the folder `out`, from its newest checkpoint if it has one. Every process calls this."""
     stored = _stored_record(out, devices)
     with contextlib.ExitStack() as stack:
         with together():
+            config = continued(config, stored, out) if stored else config
             _check_batch(config, devices)
             dataset = open_dataset(config, stored)
             folder = stack.enter_context(open_run(out, config)) if devices.is_first else None
@@ -60,13 +66,15 @@ def train(config: Config, out: Path, devices: Devices, memory_limit: int | None 
         if not is_finished:
             loop = Loop(config, record, dataset, devices, folder, progress)
             with together():
-                loop.compile(memory_limit or devices.memory_limit())
+                loop.compile(options.memory_limit or devices.memory_limit())
                 if folder:
                     folder.begin(record, progress, trained_on)
+            if folder and options.tensorboard:
+                loop.log = stack.enter_context(open_board(out))
             _run(loop)
         if folder:
             folder.finish(progress)
-            summarize(folder, dataset.pin(config), dataset, devices, progress)
+            summarize(folder, dataset.pin(config), dataset, devices, progress, compare=options.compare)
 
 
 def _stored_record(out: Path, devices: Devices) -> RunRecord | None:

@@ -24,8 +24,8 @@ import numpy as np
 from memconv.models import _run_format as run_format
 from memconv.models._run_format import CHECKPOINTS, DIVERGED, RECORD, TRAINED_ON, Divergence, Progress, RunRecord
 
-from .config import READING_KEYS, Config
-from .config_files import as_toml, to_toml
+from .config import Config
+from .config_files import to_toml
 from .curves import plot_curves
 from .errors import UserError
 
@@ -40,23 +40,15 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: found.version for name, found in installed if found}
 
 
-def stored_config(record: RunRecord, folder: Path) -> Config:
-    try:
-        return Config.model_validate(record.config)
-    except ValueError as error:
-        raise UserError(f"{folder / RECORD}: its config is damaged, or from a newer memconv ({error})") from None
-
-
-def differences(theirs: Config, ours: Config) -> str:
-    """The keys that differ. Those for reading the data may: what they lead to is compared instead."""
-    there, here = theirs.flat(), ours.flat()
-    keys = [key for key in here if here[key] != there[key] and key.removeprefix("data.") not in READING_KEYS]
-    return "; ".join(f"{key} is {as_toml(there[key])} there and {as_toml(here[key])} here" for key in keys)
+def read_summary(folder: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return json.loads((folder / SUMMARY).read_bytes())
+    return None
 
 
 @contextlib.contextmanager
 def open_run(path: Path, config: Config) -> Iterator["RunFolder"]:
-    """The folder at `path`, for this process alone. It must be new, or hold a run of `config`."""
+    """The folder at `path`, for this process alone."""
     path.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path / ".lock")  # The system releases it when its process dies.
     try:
@@ -80,13 +72,9 @@ class RunFolder:
         self._saving: concurrent.futures.Future[None] | None = None
         self._plotted_at = time.monotonic()
         self.record = run_format.read_record(path) if (path / RECORD).exists() else None
-        if self.record is None:
-            if taken := [name for name in (CONFIG, METRICS, CURVES, SUMMARY, CHECKPOINTS) if (path / name).exists()]:
-                raise UserError(
-                    f"{path}: is no run folder, and a run would overwrite its {taken[0]}; choose another --out"
-                )
-        elif changed := differences(stored_config(self.record, path), config):
-            raise UserError(f"{path}: holds a run with a different config: {changed}. Choose another --out")
+        taken = [name for name in (CONFIG, METRICS, CURVES, SUMMARY, CHECKPOINTS) if (path / name).exists()]
+        if taken and self.record is None:
+            raise UserError(f"{path}: is no run folder, and a run would overwrite its {taken[0]}; choose another --out")
 
     def progress(self) -> Progress:
         """That of the newest checkpoint."""
@@ -101,6 +89,7 @@ class RunFolder:
 
     def begin(self, record: RunRecord, progress: Progress, trained_on: np.ndarray | None = None) -> None:
         """Write what a run starts with, or what a stopped one did not get to."""
+        (self.path / SUMMARY).unlink(missing_ok=True)  # Of fewer epochs.
         if trained_on is not None:
             content = io.BytesIO()
             np.save(content, trained_on)
@@ -113,7 +102,8 @@ class RunFolder:
     def finish(self, progress: Progress) -> None:
         self.wait()
         self.write(METRICS, _lines(progress.metrics))
-        self.plot(progress)
+        if not ((self.path / SUMMARY).exists() and (self.path / CURVES).exists()):
+            self.plot(progress)
 
     def diverged(self, divergence: Divergence) -> None:
         self.write(DIVERGED, divergence.model_dump_json() + "\n")

@@ -1,6 +1,5 @@
 """What a finished run shows: its accuracy, its times, and its memory beside two other networks'."""
 
-import contextlib
 import json
 from typing import Any
 
@@ -13,15 +12,15 @@ from .devices import Devices
 from .display import console, say
 from .fit import per_device
 from .planning import ordinary_twin, plain_twin, plan_if_possible
-from .run_folder import SUMMARY, RunFolder
+from .run_folder import SUMMARY, RunFolder, read_summary
 
 
-def summarize(folder: RunFolder, config: Config, dataset: Dataset, devices: Devices, progress: Progress) -> None:
+def summarize(
+    folder: RunFolder, config: Config, dataset: Dataset, devices: Devices, progress: Progress, *, compare: bool
+) -> None:
     """Show the summary, after writing it to the folder if it is not there yet."""
-    summary = None
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        summary = json.loads((folder.path / SUMMARY).read_bytes())
-    if summary is None:
+    if (summary := read_summary(folder.path)) is None:
+        twins = _twins(per_device(config, devices.count)) if compare else {}
         summary = {
             "split": dataset.split,
             "examples": len(dataset.test),
@@ -30,7 +29,7 @@ def summarize(folder: RunFolder, config: Config, dataset: Dataset, devices: Devi
             "compile_seconds": progress.compile_seconds,
             "devices": str(devices),
             "batch_size": config.train.batch_size,
-            "memory": {f"this run ({config.model.conv})": progress.memory} | _twins(per_device(config, devices.count)),
+            "memory": {f"this run ({config.model.conv})": progress.memory} | twins,
         }
         folder.write(SUMMARY, json.dumps(summary, indent=2) + "\n")
     _show(summary, folder)

@@ -14,7 +14,6 @@ import pytest
 from trainer.helpers import losses, memconv
 
 from memconv.models._run_format import named_arrays
-from train import summary
 from train.config_files import load_config
 from train.step import abstract_training
 
@@ -32,9 +31,9 @@ def test_its_weights_give_the_same_result(stored, capsys):
     assert result["loss"] == pytest.approx(2.290038, abs=1e-5)
 
 
-def test_it_resumes_to_the_same_losses(stored, monkeypatch):
-    monkeypatch.setattr(summary, "_twins", lambda config: {})  # Two more compiles, which another test covers.
-    assert memconv("train", stored / "config.toml", "--out", stored, "--devices", 1) == 0
+def test_it_resumes_to_the_same_losses(stored):
+    assert memconv("train", stored / "config.toml", "--out", stored, "--devices", 1, "--no-compare") == 0
+    assert list(json.loads((stored / "summary.json").read_text())["memory"]) == ["this run (similarity)"]
     np.testing.assert_allclose(losses(stored), [(2.363824, 2.290038), (2.297957, 2.287243)], atol=5e-4)
 
 

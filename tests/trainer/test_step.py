@@ -27,6 +27,8 @@ def test_warm_up_then_cosine():
     steps = np.arange(10)
     cosine = make_schedule(OptimizerConfig(learning_rate=3, warmup=0.2), 10)(steps)
     np.testing.assert_allclose(cosine, [1, 2, *(1.5 * (1 + np.cos(np.pi * steps[:8] / 8)))], rtol=1e-5)
+    restarted = make_schedule(OptimizerConfig(learning_rate=3, warmup=0.2), 20, restarts=[10])(np.arange(20))
+    np.testing.assert_allclose(restarted, np.tile(cosine, 2), rtol=1e-6)
     np.testing.assert_allclose(
         make_schedule(OptimizerConfig(learning_rate=3, warmup=0, schedule="constant"), 10)(steps), 3
     )

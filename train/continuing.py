@@ -1,0 +1,58 @@
+"""How a command's config relates to the run that a folder already holds."""
+
+import contextlib
+import glob
+import hashlib
+from pathlib import Path
+
+from memconv.models import UnreadableError
+from memconv.models._run_format import RECORD, RunRecord, read_record
+
+from .config import READING_KEYS, Config
+from .config_files import as_toml, to_toml
+from .errors import UserError
+
+
+def stored_config(record: RunRecord, folder: Path) -> Config:
+    try:
+        return Config.model_validate(record.config)
+    except ValueError as error:
+        raise UserError(f"{folder / RECORD}: its config is damaged, or from a newer memconv ({error})") from None
+
+
+def differences(theirs: Config, ours: Config) -> str:
+    """The keys that differ. Those for reading the data may: what they lead to is compared instead."""
+    there, here = theirs.flat(), ours.flat()
+    keys = [key for key in here if here[key] != there[key] and key.removeprefix("data.") not in READING_KEYS]
+    return "; ".join(f"{key} is {as_toml(there[key])} there and {as_toml(here[key])} here" for key in keys)
+
+
+def continued(config: Config, record: RunRecord, folder: Path) -> Config:
+    """The config with which `config` goes on in `folder`. It must be that run's, perhaps with more epochs."""
+    stored, options = stored_config(record, folder), config.train
+    if options.epochs > stored.train.epochs:
+        restarts = (*stored.train.restarts, stored.train.epochs)
+        longer = stored.replace(train={"epochs": options.epochs, "restarts": restarts})
+    else:
+        longer = stored
+    if options.epochs >= stored.train.epochs and options.restarts in ((), stored.train.restarts):
+        config = config.replace(train={"restarts": longer.train.restarts})
+    if changed := differences(longer, config):
+        raise UserError(
+            f"{folder}: holds a run with a different config: {changed}. Choose another --out, or resume it with "
+            f"`memconv train {folder / 'config.toml'} --out {folder}`"
+        )
+    return config
+
+
+def default_folder(name: str, config: Config) -> Path:
+    """A folder of its own for each config, so that the same command resumes and another starts afresh."""
+    stem = Path(name).stem
+    own = Path("runs") / f"{stem}-{hashlib.sha256(to_toml(config).encode()).hexdigest()[:8]}"
+    # The digest of a config changes when a release adds a key.
+    for folder in [] if own.exists() else sorted(own.parent.glob(f"{glob.escape(stem)}-{'[0-9a-f]' * 8}")):
+        with contextlib.suppress(UserError, UnreadableError):
+            record = read_record(folder)
+            if continued(config, record, folder) == stored_config(record, folder):
+                return folder
+    return own
