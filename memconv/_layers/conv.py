@@ -1,6 +1,6 @@
 """What every convolution layer does, whichever Flax API holds its parameters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from memconv._window import Ints, Padding, Window, is_integer, per_axis, positiv
 
 Initializer = Callable[..., Any]
 Parameters = dict[str, jax.Array]
+Shape = tuple[int, ...]
 
 _LONG_AXIS = 2**31  # Longer than any window: stands in for the input while there is none.
 
@@ -20,11 +21,11 @@ class ParameterSpec(NamedTuple):
     """How a parameter is made: `init(key, shape, param_dtype)`."""
 
     init: Initializer
-    shape: tuple[int, ...]
+    shape: Shape
 
 
 class ConvLayer:
-    """The meaning of `Conv`'s arguments, for `memconv.nnx.base.ConvBase` and `memconv.linen.base.ConvBase`.
+    """The meaning of `Conv`'s arguments, for the `ConvBase` of `memconv.nnx` and of `memconv.linen`.
 
     Those two declare the arguments and store the parameters. A kind of layer is a subclass of this class that defines
     `_convolve`, and `_parameter_specs` if it has more than a kernel and a bias. Its own options are the keyword-only
@@ -44,7 +45,7 @@ class ConvLayer:
     bias_init: Initializer
     conv_general_dilated: Callable[..., Any] | None
 
-    def _parameter_specs(self, kernel_shape: tuple[int, ...]) -> dict[str, ParameterSpec]:
+    def _parameter_specs(self, kernel_shape: Shape) -> dict[str, ParameterSpec]:
         """The parameters by name, in the order in which they draw keys. `kernel_shape` is an ordinary kernel's."""
         specs = {"kernel": ParameterSpec(self.kernel_init, kernel_shape)}
         if self.use_bias:
@@ -55,10 +56,16 @@ class ConvLayer:
         """The output without its bias. `options` are the window's four keywords, and those of the call."""
         raise NotImplementedError
 
+    def _check_stored(self, shapes: Mapping[str, Shape], kernel_shape: Shape) -> None:
+        """Called before each use with the parameters' shapes, which may have been loaded from another layer."""
+
+    def _settle(self) -> None:
+        """Called before an NNX layer forgets its initialisers."""
+
     def _add_bias(self, y: jax.Array, bias: jax.Array) -> jax.Array:
         return y + lax.broadcast_to_rank(bias, y.ndim)
 
-    def _check_mask(self, mask_shape: tuple[int, ...], kernel_shape: tuple[int, ...]) -> None:
+    def _check_mask(self, mask_shape: Shape, kernel_shape: Shape) -> None:
         """Called if there is a mask. A layer that applies it in `_convolve` overrides this."""
         raise ValueError(
             f"{type(self).__name__} takes no mask, got mask.shape={mask_shape}. "
@@ -69,7 +76,7 @@ class ConvLayer:
         names = ("strides", "padding", "kernel_dilation", "feature_group_count")
         return {name: getattr(self, name) for name in names}
 
-    def _checked_kernel_shape(self, in_features: int, out_features: int) -> tuple[int, ...]:
+    def _checked_kernel_shape(self, in_features: int, out_features: int) -> Shape:
         """`(*window, in_features // groups, out_features)`, after checking each argument that needs no input."""
         window = window_shape("kernel_size", self.kernel_size)
         groups = positive_integer("feature_group_count", self.feature_group_count)
@@ -102,7 +109,7 @@ class ConvLayer:
             self._check_mask(jnp.shape(self.mask), shape)
         return shape
 
-    def _input_dilation(self) -> tuple[int, ...]:
+    def _input_dilation(self) -> Shape:
         return per_axis("input_dilation", self.input_dilation, len(window_shape("kernel_size", self.kernel_size)))
 
     def _input_features(self, inputs: ArrayLike) -> int:

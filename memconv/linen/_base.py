@@ -47,7 +47,10 @@ class ConvBase(ConvLayer, linen.Module):
                 f"got conv_general_dilated_cls={self.conv_general_dilated_cls!r}"
             )
         features = positive_integer("features", self.features)
-        specs = self._parameter_specs(self._checked_kernel_shape(self._input_features(inputs), features))
+        kernel_shape = self._checked_kernel_shape(self._input_features(inputs), features)
+        specs = self._parameter_specs(kernel_shape)
+        stored: Any = {name: self.get_variable("params", name) for name in specs if self.has_variable("params", name)}
+        self._check_stored({name: jnp.shape(linen.meta.unbox(value)) for name, value in stored.items()}, kernel_shape)
         values = [self.param(name, init, shape, self.param_dtype) for name, (init, shape) in specs.items()]
         x, *values = self.promote_dtype(inputs, *values, dtype=self.dtype)
         return self._forward(x, dict(zip(specs, values, strict=True)), **call_options)

@@ -8,22 +8,24 @@ from memconv.linen._base import ConvBase
 
 
 class SimilarityConv(Similarity, ConvBase):
-    """`y[p, f] = bias[f] + Σ_{k,c} kernel[k,c,f] · φ(x[p+k,c] − templates[k,c,f])`, in place of `flax.linen.Conv`.
+    """A weighted distance to a template, in place of `flax.linen.Conv`, whose arguments it takes.
 
-    Takes `Conv`'s arguments, and by keyword the `metric`, `templates_init` and `implementation` that
-    `memconv.nnx.SimilarityConv` describes.
+    It has the formula of `memconv.nnx.SimilarityConv`, and its `metric`, `templates_init`, `raw` and `implementation`.
 
-    >>> import jax
     >>> variables = SimilarityConv(8, (3, 3)).init(jax.random.key(0), jax.numpy.ones((4, 10, 10, 3)))
     >>> jax.tree.map(jax.numpy.shape, variables["params"])
-    {'bias': (8,), 'kernel': (3, 3, 3, 8), 'templates': (3, 3, 3, 8)}
+    {'bias': (8,), 'kernel': (3, 3, 3, 8), 'templates': (3, 3, 3, 8, 1)}
     """
 
 
 class DistanceConv(Distance, ConvBase):
-    """The distance from each window to each filter of `kernel`, plus `bias`, in place of `flax.linen.Conv`.
+    """How near each window is to each filter, in place of `flax.linen.Conv`, whose arguments it takes but for `mask`.
 
-    Takes the options of `memconv.nnx.DistanceConv`, and pads by default as it does.
+    It has the formula and the further keywords of `memconv.nnx.DistanceConv`.
+
+    >>> layer, series = DistanceConv(8, 5, padding="VALID", reduce="min"), jax.numpy.ones((2, 30, 1))
+    >>> jax.eval_shape(layer.init_with_output, jax.random.key(0), series)[0].shape
+    (2, 8)
     """
 
     def __call__(self, inputs: ArrayLike, lengths: ArrayLike | None = None) -> jax.Array:
@@ -32,7 +34,10 @@ class DistanceConv(Distance, ConvBase):
 
 
 class AdderConv(Adder, ConvBase):
-    """`y[p, f] = bias[f] − Σ_{k,c} |x[p+k,c] − kernel[k,c,f]|` with AdderNet's gradients, for `flax.linen`.
+    """AdderNet's layer, in place of `flax.linen.Conv`, whose arguments it takes but for `mask`.
 
-    Takes the options of `memconv.nnx.AdderConv`.
+    It has the formula of `memconv.nnx.AdderConv`, and its `eta`, `raw` and `implementation`.
+
+    >>> jax.eval_shape(AdderConv(8, (3, 3)).init_with_output, jax.random.key(0), jax.numpy.ones((4, 9, 9, 3)))[0].shape
+    (4, 9, 9, 8)
     """

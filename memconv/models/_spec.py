@@ -96,7 +96,7 @@ class ModelSpec(BaseModel):
 
     def _layers(self) -> dict[str, Any]:
         """The arguments of `ResNet18` that choose its layers."""
-        options: dict[str, Any] = {"implementation": self.implementation}
+        options: dict[str, Any] = {"implementation": self.implementation, "raw": True}
         if self.metric != "auto":
             options["metric"] = self.metric
         if self.conv in ("distance", "adder"):

@@ -73,6 +73,7 @@ class ConvBase(ConvLayer, nnx.Module):
         if "bias" not in specs:
             self.bias = nnx.data(None)
 
+        self._settle()
         # A kept initialiser would hold on to the data that it samples, and two layers made with equal but distinct
         # ones would differ in structure, so that each would be compiled anew.
         for name in [name for name in vars(self) if name.endswith("_init")]:
@@ -88,6 +89,7 @@ class ConvBase(ConvLayer, nnx.Module):
                 f"inputs must have in_features={self.in_features} channels last, got inputs.shape={jnp.shape(inputs)}"
             )
         values = [getattr(self, name)[...] for name in self._parameter_names]
+        self._check_stored(dict(zip(self._parameter_names, map(jnp.shape, values), strict=True)), self.kernel_shape)
         arrays = self.promote_dtype((inputs, *values), dtype=self.dtype)
         if self.preferred_element_type is not None:
             arrays = [array.astype(jnp.promote_types(array.dtype, self.preferred_element_type)) for array in arrays]

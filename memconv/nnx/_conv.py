@@ -12,31 +12,43 @@ from memconv.nnx._base import ConvBase
 
 @dataclasses.dataclass(eq=False, repr=False)
 class SimilarityConv(Similarity, ConvBase):
-    """`y[p, f] = bias[f] + Σ_{k,c} kernel[k,c,f] · φ(x[p+k,c] − templates[k,c,f])`, in place of `flax.nnx.Conv`.
+    """A weighted distance to a template, in place of `flax.nnx.Conv`, whose arguments it takes.
 
-    Takes `Conv`'s arguments, and by keyword:
+    `y[p, f] = bias[f] + Σ_{k,c} kernel[k,c,f] · (φ(x[p+k,c] − templates[k,c,f]) − φ(templates[k,c,f]))`. So a window
+    of zeros gives the bias, as in `Conv`. `templates` has the kernel's shape and a last axis of length 1.
 
     Args:
-        metric: `"l1"` for φ = |·|, or `"squared_l2"` for φ = (·)².
-        templates_init: the initialiser of `templates`, which have the kernel's shape. The default is N(0, 1);
-            `memconv.initializers` draws them from data. Templates of 0 do not learn between a ReLU and a batch norm.
+        metric: "l1" for φ = |·|, or "squared_l2" for φ = (·)² / 2.
+        templates_init: the initialiser of `templates`, which sees the kernel's shape. The default is N(0, 1), and
+            `memconv.initializers` draws them from data. If both initialisers and the metric are the defaults, the
+            kernel has 3 times the variance of `Conv`'s.
+        raw: True gives `bias + memconv.similarity_conv(x, templates, kernel)`, with templates of the kernel's shape.
         implementation: as in `memconv.similarity_conv`.
 
     >>> import jax.numpy as jnp
     >>> from flax import nnx
-    >>> layer = SimilarityConv(3, 8, (3, 3), strides=2, rngs=nnx.Rngs(0))
-    >>> layer(jnp.ones((4, 10, 10, 3))).shape
-    (4, 5, 5, 8)
+    >>> y = SimilarityConv(3, 8, (3, 3), strides=2, rngs=nnx.Rngs(0))(jnp.zeros((4, 10, 10, 3)))
+    >>> y.shape, bool(abs(y).max() < 1e-5)
+    ((4, 5, 5, 8), True)
     """
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class DistanceConv(Distance, ConvBase):
-    """The distance from each window to each filter of `kernel`, plus `bias`, in place of `flax.nnx.Conv`.
+    """How near each window is to each filter, in place of `flax.nnx.Conv`, whose arguments it takes but for `mask`.
 
-    Takes `Conv`'s arguments but `mask`, and by keyword the `metric`, `per_channel`, `reduce`, `temperature`,
-    `normalize` and `implementation` of `memconv.distance_conv`. Like `Conv`, and unlike that function, it pads by
-    default: to match whole windows only, pass `padding="VALID"`.
+    For `n` entries in a filter, the filters are `√n · kernel[..., 0]`, and
+
+    ```text
+    s[p, f] = (d(0, filter f) − d(window p, filter f)) · gain       gain: 2 for "l2", 2/√n for "l1", 1/(2√n) otherwise
+    y[p, f] = bias[f] + s[p, f] − (1 − 1/m) · (the mean of s[p] over the m filters of f's group)
+    ```
+
+    Args:
+        metric, per_channel, reduce, temperature, normalize, implementation: as in `memconv.distance_conv`.
+        raw: True gives the true distance, `bias + memconv.distance_conv(x, kernel)`, with a kernel of `Conv`'s shape.
+            That is the default with `reduce`, `per_channel`, `normalize`, or a `kernel_init` from
+            `memconv.initializers`. Like `Conv` it pads: to match whole windows only, pass `padding="VALID"`.
 
     >>> import jax.numpy as jnp
     >>> from flax import nnx
@@ -54,13 +66,20 @@ class DistanceConv(Distance, ConvBase):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class AdderConv(Adder, ConvBase):
-    """`y[p, f] = bias[f] − Σ_{k,c} |x[p+k,c] − kernel[k,c,f]|` with AdderNet's gradients, in place of `flax.nnx.Conv`.
+    """AdderNet's layer, in place of `flax.nnx.Conv`, whose arguments it takes but for `mask`.
 
-    Takes `Conv`'s arguments but `mask`, and by keyword the `eta` and `implementation` of `memconv.adder_conv`.
+    It has the value of a `DistanceConv` with `metric="l1"`, and AdderNet's surrogate gradients.
+
+    Args:
+        eta: "auto" is 0.2 in a raw layer, and otherwise leaves the kernel's gradient unscaled. A number or None is as
+            in `memconv.adder_conv`.
+        raw: True gives `bias + memconv.adder_conv(x, kernel)`, with a kernel of `Conv`'s shape. That is the default
+            if `eta` is a number.
+        implementation: as in `memconv.adder_conv`.
 
     >>> import jax.numpy as jnp
     >>> from flax import nnx
-    >>> layer = AdderConv(3, 8, (3, 3), kernel_init=nnx.initializers.normal(1.0), rngs=nnx.Rngs(0))
-    >>> layer(jnp.ones((4, 10, 10, 3))).shape
-    (4, 10, 10, 8)
+    >>> layer = AdderConv(3, 8, (3, 3), rngs=nnx.Rngs(0))
+    >>> layer.kernel.shape, layer(jnp.ones((4, 10, 10, 3))).shape
+    ((3, 3, 3, 8, 1), (4, 10, 10, 8))
     """

@@ -4,54 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from numpy.lib.stride_tricks import sliding_window_view
+from layers.helpers import NAMES, NORMAL, X, compute, differences, fixed_normal, layer_class, run
 from numpy.testing import assert_allclose, assert_array_equal
 
-import memconv.linen
 import memconv.nnx
-
-NAMES = ["SimilarityConv", "DistanceConv", "AdderConv"]
-X = np.random.default_rng(0).uniform(0, 2, (2, 9, 4)).astype(np.float32)
-NORMAL = nnx.initializers.normal(1.0)
-
-
-def layer_class(api, name):
-    flax, ours = {"nnx": (nnx, memconv.nnx), "linen": (linen, memconv.linen)}[api]
-    return flax.Conv if name == "Conv" else getattr(ours, name)
-
-
-def compute(api, name, x, *args, call=None, **options):
-    """The output and the parameters of a layer with 6 features. `args` follow the number of features."""
-    if api == "nnx":
-        layer = layer_class(api, name)(4, 6, *args, rngs=nnx.Rngs(0), **options)
-        return layer(x, **call or {}), nnx.to_pure_dict(nnx.state(layer, nnx.Param))
-    y, variables = layer_class(api, name)(6, *args, **options).init_with_output(jax.random.key(0), x, **call or {})
-    return y, variables["params"]
-
-
-def run(api, name, x, *args, **options):
-    # The default generator's compile time would be most of these tests'.
-    options = {"kernel_init": fixed_normal(1), "bias_init": fixed_normal(2)} | options
-    if name == "SimilarityConv":
-        options.setdefault("templates_init", fixed_normal(3))
-    return jax.device_get(jax.jit(lambda x: compute(api, name, x, *args, **options))(x))
-
-
-def fixed_normal(seed):
-    return lambda key, shape, dtype: jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
-
-
-def differences(x, kernel):
-    """`x − kernel` as `(batch, position, tap, channel, filter)` in float64, for unpadded 1-D windows."""
-    return sliding_window_view(x.astype(np.float64), len(kernel), 1).swapaxes(-1, -2)[..., None] - kernel
-
-
-@pytest.fixture(params=["nnx", "linen"])
-def api(request):
-    return request.param
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -74,8 +33,8 @@ def test_constructors_begin_as_conv_does(api, name):
         ("AdderConv", {}, lambda d, _: -abs(d).sum((2, 3))),
     ],
 )
-def test_values_with_the_default_padding_and_bias(api, name, options, formula):
-    y, params = run(api, name, X, 3, **options)
+def test_raw_values_with_the_default_padding_and_bias(api, name, options, formula):
+    y, params = run(api, name, X, 3, raw=True, **options)
     d = differences(np.pad(X, ((0, 0), (1, 1), (0, 0))), params.get("templates", params["kernel"]))
     assert_allclose(y, formula(d, params) + params["bias"], rtol=1e-5, atol=1e-5)
 
@@ -95,13 +54,13 @@ def test_with_templates_of_0_a_similarity_is_conv_on_positive_inputs(api, shape,
     assert_allclose(y, run(api, "Conv", x, *args, **options)[0], atol=1e-5)
 
 
-def test_a_seed_gives_the_kernel_and_bias_that_it_gives_conv(api):
+def test_a_seed_gives_the_bias_that_it_gives_conv_and_a_wider_kernel(api):
     ours, theirs = (
         jax.jit(lambda name=name: compute(api, name, X, 3, bias_init=NORMAL)[1])()
         for name in ("SimilarityConv", "Conv")
     )
-    assert ours.pop("templates").shape == (3, 4, 6)
-    jax.tree.map(assert_array_equal, ours, theirs)
+    assert_array_equal(ours["bias"], theirs["bias"])
+    assert_allclose(ours["kernel"], np.sqrt(3) * theirs["kernel"], rtol=1e-5)
 
 
 def test_default_templates_learn_between_a_relu_and_a_batch_norm():
@@ -159,7 +118,8 @@ def test_types_are_those_of_conv(api, name, x_dtype, options):
 
 
 def test_preferred_element_type_keeps_the_digits_of_the_sum():
-    y, params = run("nnx", "AdderConv", X, 3, padding=0, dtype=jnp.bfloat16, preferred_element_type=jnp.float32)
+    types = {"dtype": jnp.bfloat16, "preferred_element_type": jnp.float32}
+    y, params = run("nnx", "AdderConv", X, 3, padding=0, raw=True, **types)
     x, kernel, bias = (a.astype(jnp.bfloat16).astype(np.float64) for a in (X, params["kernel"], params["bias"]))
     assert y.dtype == np.float32
     assert_allclose(y, bias - abs(differences(x, kernel)).sum((2, 3)), rtol=1e-6)
@@ -196,11 +156,20 @@ def test_layers_made_alike_have_one_structure():
         ("AdderConv", X, {"input_dilation": 2}, "input_dilation=2 needs padding as numbers"),
         ("AdderConv", X, {"input_dilation": 0}, "input_dilation=0"),
         ("AdderConv", X, {"feature_group_count": 4}, "feature_group_count=4"),
+        ("AdderConv", X, {"raw": False, "eta": 0.1}, "no centred form with eta=0.1"),
+        ("DistanceConv", X, {"raw": False, "reduce": "min"}, "no centred form with reduce='min'"),
+        ("DistanceConv", X, {"metric": "l3"}, "metric='l3'"),
+        ("DistanceConv", X, {"call": {"lengths": [9, 9]}}, "lengths needs a reduction"),
         ("AdderConv", X, {"padding": "FULL"}, "padding='FULL'"),
         ("AdderConv", X, {"precision": "exact"}, "(?s)Precision.*exact"),
         ("AdderConv", X, {"conv_general_dilated": print}, "conv_general_dilated=<built-in"),
         ("AdderConv", X[0, 0], {}, r"inputs.shape=\(4,\)"),
-        ("DistanceConv", X, {"input_dilation": 2, "padding": 0, "call": {"lengths": [9, 9]}}, "input_dilation=2"),
+        (
+            "DistanceConv",
+            X,
+            {"input_dilation": 2, "padding": 0, "raw": True, "call": {"lengths": [9, 9]}},
+            "input_dilation=2",
+        ),
         *((name, X, {"implementation": "fast"}, "implementation='fast'") for name in NAMES),
     ],
 )

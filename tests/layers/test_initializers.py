@@ -70,7 +70,7 @@ def test_normalised_channels_are_clustered_by_shape_and_apart():
 def test_as_a_flax_initialiser_on_known_and_traced_data():
     series = np.resize(np.float32([0, 1, 4]), (600, 3, 1))
     layer = memconv.nnx.SimilarityConv(1, 3, 3, templates_init=from_data(series), rngs=nnx.Rngs(0))
-    assert rows(layer.templates[...]) == [[0, 1, 4]] * 3
+    assert rows(layer.templates[..., 0]) == [[0, 1, 4]] * 3
 
     @jax.jit
     def distances(x):
