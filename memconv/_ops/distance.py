@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
@@ -12,7 +13,8 @@ from memconv._contraction.metrics import l1, squared_l2
 from memconv._reductions import ragged
 from memconv._reductions.distances import Distance
 from memconv._reductions.matching import Matching, match
-from memconv._window import Ints, Padding, Window
+from memconv._reductions.search import Search
+from memconv._window import Ints, Padding, Window, positive_integer
 
 Metric = Literal["l1", "l2", "squared_l2"]
 Reduce = Literal["min", "mean", "softmin"] | None
@@ -73,6 +75,9 @@ def best_match(
     x: ArrayLike,
     kernel: ArrayLike,
     *,
+    k: int | None = None,
+    exclusion: Ints = None,
+    skip_gaps: bool = False,
     metric: Metric = "l2",
     per_channel: bool = False,
     reduce: Reduce = "min",
@@ -87,16 +92,26 @@ def best_match(
 ) -> tuple[jax.Array, jax.Array]:
     """The least distance of each filter, as `distance_conv(..., reduce="min")` gives it, and where it lies.
 
-    The arguments are `distance_conv`'s, so one set of options serves both. `reduce` must be "min" or None.
+    It takes all the arguments of `distance_conv`, so one set of options serves both. `reduce` must be "min" or None.
 
     >>> distance, position = best_match(jnp.array([[9.0], [1.0], [2.0]]), jnp.array([[[1.0]], [[3.0]]]))
     >>> distance.tolist(), position.tolist()
     ([1.0], [1])
+    >>> x = jnp.array([2.0, 1.0, 0.0, 0.0, jnp.nan, 3.0, 4.0])[:, None]
+    >>> distance, position = best_match(x, jnp.zeros((2, 1, 1)), k=3, skip_gaps=True, metric="l1")
+    >>> distance[:, 0].tolist(), position[:, 0].tolist()
+    ([0.0, 3.0, 7.0], [2, 0, 5])
+
+    Args:
+        k: return this many matches, best first. Each is the best of the windows that no earlier one excludes.
+        exclusion: with `k`, a match excludes the windows that begin within this many steps of it along every axis:
+            an integer, or one for each axis. By default those are the windows that overlap it. 0 excludes no other.
+        skip_gaps: leave out each window that holds a NaN or an infinity. Otherwise a NaN wins over all others.
 
     Returns:
-        The distances, and int32 positions of the same shape that count output positions in row-major order. Of equal
-        matches the first wins, and a window with a NaN wins over all others. A series whose traced length leaves no
-        window has the position −1.
+        The distances, `(*batch, [k,] [C // feature_group_count,] F)`, and int32 positions of the same shape that count
+        output positions in row-major order. Of equal matches the first wins. Where no window is left, the distance is
+        +inf with a gradient of 0, and the position is −1.
     """
     _checks.one_of("reduce", reduce, ("min", None))
     reduce = "min"
@@ -115,6 +130,9 @@ def _match(
     lengths: Any,
     normalize: bool,
     implementation: Implementation,
+    k: Any = None,
+    exclusion: Any = None,
+    skip_gaps: bool = False,
     **geometry: Any,
 ) -> tuple[jax.Array, ...]:
     _checks.one_of("metric", metric, METRICS)
@@ -129,10 +147,25 @@ def _match(
     temperature = _checked_temperature(temperature)
     backend = Backend.of(implementation, dtype)
     distance = Distance(*METRICS[metric], _checks.flag("normalize", normalize), backend)
-    layer = Matching(distance, window, padding, _checks.flag("per_channel", per_channel), reduce, dtype)
+    search = _checked_search(window, k, exclusion, _checks.flag("skip_gaps", skip_gaps))
+    layer = Matching(distance, window, padding, _checks.flag("per_channel", per_channel), reduce, dtype, search)
     with jax.named_scope("distance_conv"):
         y, *rest = match(layer, x, lengths, kernel, temperature if reduce == "softmin" else None)
         return checkpoint_name(y, _names.LAYER_OUTPUT), *rest
+
+
+def _checked_search(window: Window, k: Any, exclusion: Any, skip_gaps: bool) -> Search | None:
+    if k is None:
+        if exclusion is not None:
+            raise ValueError(f"exclusion={exclusion!r} needs several matches, got k=None")
+        return Search(None, (), skip_gaps) if skip_gaps else None
+    steps = np.subtract(window.spans, 1) if exclusion is None else np.asarray(exclusion)
+    if steps.shape not in ((), (window.rank,)) or steps.dtype.kind not in "iu" or steps.min() < 0:
+        raise ValueError(
+            f"exclusion must be an integer of 0 or more, or a sequence of {window.rank} of them, "
+            f"got exclusion={exclusion!r}"
+        )
+    return Search(positive_integer("k", k), tuple(np.minimum(steps, window.padded_shape).tolist()), skip_gaps)
 
 
 def _checked_temperature(temperature: Any) -> jax.Array:

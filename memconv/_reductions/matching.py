@@ -11,6 +11,7 @@ from jax import lax
 
 from memconv._reductions import ragged, reductions
 from memconv._reductions.distances import Distance, by_channel, channels_as_groups
+from memconv._reductions.search import Search
 from memconv._sharding import over_batch
 from memconv._window import Padding, Window
 
@@ -23,6 +24,7 @@ class Matching:
     per_channel: bool
     reduce: str | None
     dtype: jnp.dtype
+    search: Search | None = None
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -54,6 +56,9 @@ def _joint(
         x, counts = window.pad(x), jnp.full_like(x, window.output_shape[0], jnp.int32, x.shape[:1])
     else:
         x, counts = ragged.padded_alone(x, lengths, window, layer.padding)
+    if layer.search:
+        y, position = layer.search(distance, window, x, filters, counts, lengths)
+        return y.astype(layer.dtype), position
     window = window.after_padding()
     match layer.reduce:
         case "min":
