@@ -1,9 +1,11 @@
-"""The sum of 30 terms w[i]·(M·x), for a fixed 1024×1024 M and a batch of 10.
+"""The sum of 30 terms sin(w[i]·M·x) or w[i]·(M·x), for a fixed 1024×1024 M and a batch of 10.
 
 Usage: python examples/weighted_loop.py [h100|a100]
 """
 
+import functools
 import sys
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +19,21 @@ x = jax.ShapeDtypeStruct((10, 1024, 1024), jnp.float32)
 fixed = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
 
 
-def term(weight: Array, x: Array, fixed: Array) -> Array:
-    return weight * (fixed * x)
+TERMS = {
+    "sin(w·M·x)": lambda weight, x, fixed: jnp.sin(weight * fixed * x),
+    "w·(M·x), whose copies of M·x XLA merges under jit": lambda weight, x, fixed: weight * (fixed * x),
+}
 
 
-def python_loop(weights: Array, x: Array, fixed: Array) -> Array:
+def python_loop(term: Callable[..., Array], weights: Array, x: Array, fixed: Array) -> Array:
     return jnp.square(sum(term(weight, x, fixed) for weight in weights)).sum()
 
 
-def accumulated(weights: Array, x: Array, fixed: Array) -> Array:
+def accumulated(term: Callable[..., Array], weights: Array, x: Array, fixed: Array) -> Array:
     return jnp.square(memconv.accumulate(term, weights, x, fixed)).sum()
 
 
-FORMS = {
-    "Before: a Python loop. Without jit each term keeps a copy; under jit XLA merges them": python_loop,
-    "After: accumulate, the same with or without jit and for any number of terms": accumulated,
-}
-for title, loss in FORMS.items():
-    kept = memconv.saved_residuals(loss, weights, x, fixed, argnums=(0, 1), target=target)
-    print(title, kept.summary(), sep="\n", end="\n\n")
+for formula, term in TERMS.items():
+    for title, loss in {"Before: a Python loop": python_loop, "After: accumulate": accumulated}.items():
+        kept = memconv.saved_residuals(functools.partial(loss, term), weights, x, fixed, argnums=(0, 1), target=target)
+        print(f"{title} of {formula}", kept.summary(), sep="\n", end="\n\n")

@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,10 @@ class Closed:
     def __call__(self, *arrays: Any) -> list[Any]:
         return jax.core.eval_jaxpr(self.jaxpr, arrays[: self.captured], *arrays[self.captured :])
 
+    def program(self) -> ClosedJaxpr:
+        """The function with all its arrays as inputs. Unlike `jaxpr`, it keeps none of them alive."""
+        return jax.make_jaxpr(self)(*(variable.aval for variable in (*self.jaxpr.constvars, *self.jaxpr.invars)))
+
 
 def closure_converted(fn: Callable[..., Any], *args: Any) -> tuple[Closed, list[Any], Any]:
     """`fn` traced on `args`, the arrays that it closes over, and the shapes of its result.
@@ -30,6 +37,21 @@ def closure_converted(fn: Callable[..., Any], *args: Any) -> tuple[Closed, list[
     """
     program, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     return Closed(program.jaxpr, len(program.consts)), list(program.consts), shapes
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """The equations of `jaxpr`, and of all that it calls."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def nbytes(aval: Any) -> int:
+    """The bytes of an array of this shape and type. Types narrower than a byte are packed."""
+    is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+    bits = 8 * aval.dtype.itemsize if is_key else jax.dtypes.itemsize_bits(aval.dtype)
+    return -(-math.prod(aval.shape) * bits // 8)
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,7 +84,9 @@ class Step:
     @functools.cached_property
     def bodies(self) -> list["Graph"]:
         """The body of a loop or a checkpoint, or the branches of a condition. Their outputs are this step's."""
-        jaxprs = jaxprs_in_params(self.equation.params) if self.name in ("scan", "cond", "remat2", "shard_map") else ()
+        jaxprs = jaxprs_in_params(self.equation.params) if self.name in ("cond", "remat2", "shard_map") else ()
+        if self.name == "scan":
+            return [Graph(self.equation.params["jaxpr"], (*self.calls, self.equation))]
         return [Graph(ClosedJaxpr(j, [None] * len(j.constvars)), (*self.calls, self.equation)) for j in jaxprs]
 
     @property
@@ -70,6 +94,22 @@ class Step:
         """The innermost line outside JAX that led to this step."""
         lines = (source_info_util.summarize(equation.source_info) for equation in (self.equation, *self.calls[::-1]))
         return next(filter(None, lines), "an unknown line")
+
+    def scan_groups(self, operands: Sequence[Any]) -> list[list[Any]]:
+        """A scan's `operands` as its constants, its carry and the arrays that it slices. JAX has no public way."""
+        return [list(group) for group in self.equation.params["ft_in"].update(list(operands)).unpack()]
+
+    def scan(self, body: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> list[Any]:
+        """Run this scan on `operands`, with another `body` of the same inputs and outputs."""
+        constants, start, xs = self.scan_groups(operands)
+
+        def once(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = list(body(*constants, *carry, *x))
+            return results[: len(start)], results[len(start) :]
+
+        options = {name: self.equation.params[name] for name in ("length", "reverse", "unroll")}
+        carry, ys = jax.lax.scan(once, start, xs, **options)
+        return [*carry, *ys]
 
     def origin(self) -> contextlib.AbstractContextManager[None]:
         """A context that gives new operations the names and source lines of this one."""
@@ -131,3 +171,13 @@ class Graph:
                 self.steps.append(step)
             values.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+
+def spliced(fn: Callable[..., Any], inputs: Sequence[Value], like: Step) -> tuple[list[Step], Value]:
+    """The steps and the result of `fn` on the arrays of `inputs`, under the name and the source line of `like`."""
+    program = jax.make_jaxpr(fn)(*(value.aval for value in inputs))
+    graph = Graph(program, (*like.calls, like.equation))
+    given = dict(zip(graph.inputs, inputs, strict=True))
+    for step in graph.steps:
+        step.inputs = [given.get(value, value) for value in step.inputs]
+    return graph.steps, given.get(graph.outputs[0], graph.outputs[0])

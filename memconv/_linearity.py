@@ -12,10 +12,10 @@ _IN_ANY_ONE = {"mul", "dot_general", "conv_general_dilated"}
 _IN_FIRST = {"div", "convert_element_type"}
 
 
-def is_linear(jaxpr: Jaxpr) -> bool:
-    """Whether the traced function has `f(a) + f(b) = f(a + b)`, up to the rounding of float32 or a wider type."""
-    precise = all(map(_is_precise, jaxpr.invars))
-    return precise and not jaxpr.effects and _outputs_are_linear(jaxpr, [True] * len(jaxpr.invars))
+def is_linear(jaxpr: Jaxpr, inputs: range) -> bool:
+    """Whether `f(a) + f(b) = f(a + b)` in these `inputs`, up to the rounding of float32 or a wider type."""
+    precise = all(_is_precise(jaxpr.invars[index]) for index in inputs)
+    return precise and not jaxpr.effects and _outputs_are_linear(jaxpr, [i in inputs for i in range(len(jaxpr.invars))])
 
 
 def _is_precise(variable: Any) -> bool:

@@ -1,17 +1,24 @@
 """Sums of many terms, in memory that does not grow with their number."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.typing import DTypeLike
 
+from memconv._fingerprints import Identity, fingerprint
 from memconv._hints import threaded
 from memconv._jaxprs import closure_converted
 from memconv._linearity import is_linear
+from memconv._state import pure_call, replaced
 from memconv.symmetry._base import as_array, widened
 
 
@@ -24,7 +31,8 @@ def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
     Args:
       term: returns an array, or a pytree of arrays that are summed leaf by leaf.
       xs: an array or a pytree of arrays, which share a leading axis. `term` gets one slice of each.
-      *args: given to every term as they are. Gradients reach them, and whatever `term` closes over.
+      *args: given to every term as they are. Gradients reach them, and whatever `term` closes over. An NNX
+        module, given here or closed over, carries its state from term to term: a dropout draws a new mask for each.
 
     Returns:
       The sum, in the terms' type, or float32 for integers; zeros if there are no terms. Half-precision terms and
@@ -43,28 +51,77 @@ def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
             "A list counts as a pytree: stack the terms' inputs into one array"
         )
 
-    count = shapes[0][0]
-    example = jax.tree.map(lambda leaf: leaf[0] if count else jnp.zeros_like(leaf, shape=leaf.shape[1:]), xs)
-    closed, captured, like = closure_converted(lambda x: jax.tree.map(_floating, term(x, *args)), example)
+    with pure_call(term, *args) as call:
 
-    # The loop sums a shared value's gradient in the type in which it receives the value.
-    shared = [(widened(value), value.dtype) for value in captured]
+        def traced(x: Any, state: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
+            value, new = call.run(replaced(call.arrays, call.in_modules, state), x)
+            return jax.tree.map(_floating, value), new
 
-    def wide_term(x: Any) -> list[jax.Array]:
-        narrow = [value if value.dtype == dtype else value.astype(dtype) for value, dtype in shared]
-        return [widened(value) for value in closed(*narrow, *jax.tree.leaves(x))]
-
-    def add(totals: list[jax.Array], step: tuple[jax.Array, Any]) -> tuple[list[jax.Array], None]:
-        always = threaded(step[0]) >= 0  # But on all of a CPU's cores.
-        values = jax.checkpoint(wide_term, prevent_cse=False)(step[1])  # A loop needs no barrier, which slows it.
-        return [a + jnp.where(always, b, 0) for a, b in zip(totals, values, strict=True)], None
-
-    if count > 1 and is_linear(closed.jaxpr):
-        totals = jax.checkpoint(wide_term)(jax.tree.map(lambda leaf: leaf.sum(0), xs))
-    else:
-        totals, _ = lax.scan(add, [widened(jnp.zeros_like(a)) for a in jax.tree.leaves(like)], (jnp.arange(count), xs))
+        state = list(itertools.compress(call.arrays, call.in_modules))
+        closed, captured, (like, _) = closure_converted(traced, _first(xs), state)
+        if call.changed is not None:
+            changed = tuple(sum(call.in_modules[:position]) for position in call.changed)
+            program = closed.program()
+            loop = _Loop(program, fingerprint(program.jaxpr, Identity(term)), changed)
+            totals, new = _jitted(loop)(captured, jax.tree.leaves(xs), state)
+            call.update(new)
+    if call.changed is None:
+        totals = _one_by_one(term, xs, args, like)
     total = jax.tree.unflatten(jax.tree.structure(like), totals)
     return jax.tree.map(lambda value, leaf: value.astype(leaf.dtype), total, like)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    """The sum of a traced `term` of a slice of `xs` and the modules' state, in which it replaces the `changed`."""
+
+    term: ClosedJaxpr = dataclasses.field(compare=False)
+    key: Hashable
+    changed: tuple[int, ...]
+
+    def run(self, captured: list[Any], xs: list[Any], state: list[Any]) -> tuple[list[jax.Array], list[jax.Array]]:
+        # The loop sums a shared value's gradient in the type in which it receives the value.
+        shared = [(widened(value), value.dtype) for value in (*captured, *state)]
+        start = [state[position] for position in self.changed]
+        count, sums = len(xs[0]), len(self.term.jaxpr.outvars) - len(start)
+
+        def wide_term(x: list[jax.Array], carried: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+            narrow = [value if value.dtype == dtype else value.astype(dtype) for value, dtype in shared]
+            for position, value in zip(self.changed, carried, strict=True):
+                narrow[len(captured) + position] = value
+            results = jaxpr_as_fun(self.term)(*narrow[: len(captured)], *x, *narrow[len(captured) :])
+            return [widened(value) for value in results[:sums]], results[sums:]
+
+        def add(carry: tuple[Any, Any], step: tuple[jax.Array, Any]) -> tuple[Any, None]:
+            always = threaded(step[0]) >= 0  # But on all of a CPU's cores.
+            # A loop needs no barrier, which slows it.
+            values, carried = jax.checkpoint(wide_term, prevent_cse=False)(step[1], carry[1])
+            return ([a + jnp.where(always, b, 0) for a, b in zip(carry[0], values, strict=True)], carried), None
+
+        if count > 1 and not start and is_linear(self.term.jaxpr, range(len(captured), len(captured) + len(xs))):
+            return jax.checkpoint(wide_term)([leaf.sum(0) for leaf in xs], [])
+        like = jax.eval_shape(wide_term, _first(xs), start)[0]
+        return lax.scan(add, (list(map(jnp.zeros_like, like)), start), (jnp.arange(count), xs))[0]
+
+
+@functools.lru_cache(64)
+def _jitted(loop: _Loop) -> Callable[..., Any]:
+    """Calls outside `jit` compile a loop once for all terms that compute the same."""
+    return jax.jit(loop.run, inline=True)
+
+
+def _one_by_one(term: Callable[..., Any], xs: Any, args: tuple[Any, ...], like: Any) -> list[jax.Array]:
+    """The sum where a term adds to a module, as `sow` does, so that no loop can carry its state."""
+    totals = [widened(jnp.zeros_like(leaf)) for leaf in jax.tree.leaves(like)]
+    for index in range(len(jax.tree.leaves(xs)[0])):
+        with pure_call(term, jax.tree.map(operator.itemgetter(index), xs), *args) as call:
+            value = call.finish(jax.checkpoint(call.flat)(*call.arrays))
+        totals = [a + widened(_floating(b)) for a, b in zip(totals, jax.tree.leaves(value), strict=True)]
+    return totals
+
+
+def _first(xs: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[0] if len(leaf) else jnp.zeros_like(leaf, shape=leaf.shape[1:]), xs)
 
 
 def _floating(value: Any) -> jax.Array:

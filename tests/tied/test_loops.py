@@ -5,9 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen, nnx
 from tied_reference import normal
 
 import memconv
+import memconv.linen
+import memconv.nnx
 from memconv import accumulate
 from memconv._linearity import is_linear
 
@@ -51,7 +54,7 @@ def test_pytrees_against_float64():
 )
 def test_derivatives_and_transforms_match_a_plain_sum(term, linear):
     w, x = normal(0, (4, 3)), normal(1, (3,))
-    assert is_linear(jax.make_jaxpr(lambda w: term(w, x))(w[0]).jaxpr) == linear
+    assert is_linear(jax.make_jaxpr(lambda w: term(w, x))(w[0]).jaxpr, range(1)) == linear
 
     def transformed(total):
         def loss(w, x):
@@ -128,3 +131,82 @@ def test_memory_does_not_grow_with_the_terms(term, target):
 def test_xs_needs_one_leading_axis(xs):
     with pytest.raises(ValueError, match=r"xs must be.*got shapes"):
         accumulate(lambda x: x, xs)
+
+
+def noisy_layer():
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(nnx.Linear(8, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda layer, w, x: accumulate(lambda w, layer, x: w * layer(x), w, layer, x),
+        lambda layer, w, x: accumulate(lambda w: w * layer(x), w),
+    ],
+    ids=["given", "closed over"],
+)
+def test_a_module_carries_its_state_from_term_to_term(total):
+    def run(total):
+        layer = noisy_layer()
+        step = nnx.value_and_grad(lambda *args: jnp.sin(total(*args)).sum(), argnums=(0, 1))
+        results = nnx.jit(step)(layer, normal(0, (3,)), normal(1, (16, 8)))
+        return jax.tree.leaves((results, nnx.state(layer, (nnx.BatchStat, nnx.RngCount))))
+
+    for got, want in zip(run(total), run(lambda layer, w, x: sum(a * layer(x) for a in w)), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+def test_each_term_of_a_weighted_sum_has_its_own_mask():
+    dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    layer = memconv.nnx.WeightedSum(4, lambda w, x: dropout(w * x), w_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    first, second = layer(jnp.ones(256)), layer(jnp.ones(256))
+    assert set(first.tolist()) == {0, 2, 4, 6, 8}
+    assert first.tolist() != second.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow")
+def test_each_term_sows():
+    class Recorder(nnx.Module):
+        def __call__(self, w):
+            self.sow(nnx.Intermediate, "seen", w)
+            return w * w
+
+    recorder = Recorder()
+    assert accumulate(recorder, jnp.arange(3.0)) == 5
+    assert [float(w) for w in recorder.seen.get_value()] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("api", ["nnx", "linen", "gradient", "new lambda"])
+def test_calls_without_jit_compile_once(api, caplog):
+    def term(w, x):
+        return jax.nn.relu(w * x)
+
+    x, layer, module = (
+        jnp.ones(5),
+        memconv.nnx.WeightedSum(3, term, rngs=nnx.Rngs(0)),
+        memconv.linen.WeightedSum(3, term),
+    )
+    variables = linen.FrozenDict(params={"w": jnp.ones(3)})
+    call = {
+        "nnx": layer,
+        "linen": lambda x: module.apply(variables, x),
+        "gradient": jax.grad(lambda x: layer(x).sum()),
+        "new lambda": lambda x: accumulate(lambda w: jnp.sin(w * x), x),
+    }[api]
+    call(x + 0)
+    with jax.log_compiles():
+        for _ in range(3):
+            call(x + 0)
+    assert "Compiling" not in caplog.text
+
+
+def test_a_term_that_changes_between_calls_is_not_taken_for_the_old_one():
+    settings = {}
+
+    def term(w):
+        return jnp.abs(w) * settings["scale"] + settings["shift"].sum()
+
+    for scale, shift in [(1.0, 0), (1.0000002, 0), (1.0, 1)]:
+        settings.update(scale=scale, shift=jnp.full(2, shift))
+        assert accumulate(term, jnp.ones(2)) == 2 * (np.float32(scale) + 2 * shift)
