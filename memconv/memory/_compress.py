@@ -7,20 +7,19 @@ is made and unpacked where it is used, and barriers keep XLA from moving either.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
-from memconv._jaxprs import Step, Value, closure_converted
-from memconv.memory._arguments import as_pytree, is_float, nnx_variables, split_arrays
-from memconv.memory._packing import FORMATS, Packing
+from memconv._jaxprs import Graph, Step, Value, closure_converted
+from memconv._state import as_pytree, is_float, pure_call
+from memconv.memory._keeping import Keeping, Loop
+from memconv.memory._packing import FORMATS
 from memconv.memory._passes import Passes
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from memconv.memory._slopes import fold_slopes
 
 # Steps whose operands XLA writes to memory anyway, so that a barrier in front of them costs no fusion.
 _UNFUSED = {"conv_general_dilated", "dot_general", "custom_vjp_call", "cond", "scan", "while", "shard_map"}
@@ -31,10 +30,11 @@ def _largest(values: Sequence[Value]) -> Value:
     return max(values, key=lambda value: value.aval.size)
 
 
-def _run_forward(passes: Passes, packings: dict[Value, Packing], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def _run_forward(passes: Passes, keeping: Keeping, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The results, and the stored form of each kept value."""
     arrays = dict(zip(passes.inputs, inputs, strict=True))
-    stored, kept = dict(arrays), set(passes.kept)
+    kept, packings = keeping.kept, keeping.packings
+    stored = {value: packings[value].pack(array) if value in packings else array for value, array in arrays.items()}
     waiting: dict[Value, Any] = {}
     for step in passes.forward:
         computed = [value for value in step.inputs if value.step]
@@ -53,29 +53,27 @@ def _run_forward(passes: Passes, packings: dict[Value, Packing], inputs: Sequenc
                 stored[value] = array
                 if value.aval.dtype == bool:  # Else XLA keeps the floats that a mask is made from, in its place.
                     waiting[value] = array
-    return [arrays.get(value, value.constant) for value in passes.results], [stored[value] for value in passes.kept]
+    return [arrays.get(value, value.constant) for value in passes.results], [stored[value] for value in kept]
 
 
 class _Backward:
     """One run of the backward pass, which computes whatever does not depend on a cotangent as late as it can."""
 
-    def __init__(self, passes: Passes, packings: dict[Value, Packing], stored: Sequence[Any]) -> None:
-        self.passes, self.packings = passes, packings
-        self.stored = dict(zip(passes.kept, stored, strict=True))
+    def __init__(self, passes: Passes, keeping: Keeping, stored: Sequence[Any]) -> None:
+        self.passes, self.keeping = passes, keeping
+        self.stored = dict(zip(keeping.kept, stored, strict=True))
         self.arrays: dict[Value, Any] = {}
 
     def read(self, value: Value, after: Value | None = None) -> Any:
         """The array of `value`. What it needs unpacked waits until `after` is computed."""
         if value in self.arrays or value.constant is not None:
             return self.arrays.get(value, value.constant)
-        if value in self.packings:
-            packed = self.stored[value]
-            if after:
-                self.arrays[after], packed = jax.lax.optimization_barrier((self.arrays[after], packed))
-            self.arrays[value] = self.packings[value].unpack(packed)
-        elif value in self.stored:
-            self.arrays[value] = self.stored[value]
-        elif step := self.passes.centrings.get(value):
+        if value in self.stored:
+            stored, packing = self.stored[value], self.keeping.packings.get(value)
+            if after and (packing or value in self.keeping.fenced):
+                self.arrays[after], stored = jax.lax.optimization_barrier((self.arrays[after], stored))
+            self.arrays[value] = packing.unpack(stored) if packing else stored
+        elif step := self.keeping.centrings.get(value):
             centred, mean = self.read(step.outputs[0], after), self.read(step.inputs[1], after)
             self.arrays[value] = (centred + mean).astype(value.aval.dtype)
         else:
@@ -107,24 +105,39 @@ class _Backward:
         return [None if value in zero else self.read(value) for value in self.passes.gradients]
 
 
-def _with_packed_residuals(fn: Callable[..., list[Any]], format: str) -> Callable[..., list[Any]]:
-    """`fn`, from arrays to a list of arrays, with a backward pass that starts from packed residuals."""
+def _with_packed_loops(format: str, step: Step, operands: list[Any]) -> Sequence[Any]:
+    """Run `step`. A scan stacks its residuals as it goes, so they are packed in its body."""
+    if step.name != "scan":
+        return step.run(operands)
+    constants, carry, _ = step.scan_groups(operands)
+    body = _with_packed_residuals(
+        step.bodies[0], format, Loop(len(constants), len(carry), step.equation.params["length"])
+    )
+    return step.scan(body, operands)
+
+
+def _with_packed_residuals(graph: Graph, format: str, loop: Loop) -> Callable[..., list[Any]]:
+    """The function of `graph`, with a backward pass that starts from packed residuals."""
+
+    def fn(*arrays: Any) -> list[Any]:
+        return graph.run(arrays, functools.partial(_with_packed_loops, format))
 
     def forward(*primals: Any) -> tuple[list[Any], Any]:
         inputs = [primal.value for primal in primals]
         perturbed = [primal.perturbed and is_float(jax.typeof(primal.value)) for primal in primals]
         passes = Passes(fn, inputs, perturbed)
-        packings = passes.packings(format)
+        fold_slopes(passes)
+        keeping = Keeping(passes, format, loop)
 
         def backward(stored: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
             of_floats = [ct for ct, result in zip(cotangents, passes.results, strict=True) if is_float(result.aval)]
-            gradients = iter(_Backward(passes, packings, stored).gradients(of_floats))
+            gradients = iter(_Backward(passes, keeping, stored).gradients(of_floats))
             return tuple(next(gradients) if flag else None for flag in perturbed)
 
-        results, stored = _run_forward(passes, packings, inputs)
+        results, stored = _run_forward(passes, keeping, inputs)
         return results, jax.tree_util.Partial(backward, stored)
 
-    packed = jax.custom_vjp(fn)
+    packed = jax.custom_vjp(lambda *arrays: graph.run(arrays))
     packed.defvjp(forward, lambda pullback, cotangents: pullback(cotangents), symbolic_zeros=True)
     return packed
 
@@ -139,44 +152,28 @@ def _format_name(dtype: Any) -> str:
 def compress_residuals[**P, R](fn: Callable[P, R], dtype: DTypeLike) -> Callable[P, R]:
     """`fn`, keeping the activations that its backward pass needs in bfloat16, float16 or block-scaled int8.
 
-    The value is unchanged, and the gradient approximate. Wrap as much as you can in one call, such as a whole
-    network without its loss: the arguments of `fn` are left alone, as are integers, masks and small statistics.
-    Inside `jax.lax.scan`, wrap the body. Large values do not overflow, and NaN and infinity stay what they are.
+    The value is unchanged, and the gradient approximate. An array is rounded only where the backward pass multiplies
+    by it and that is harmless. Any other is kept wider or computed again. Wrap as much as you can in one call, such as
+    a whole network: the arguments of `fn` are left alone. Large values do not overflow, and NaN and infinity stay
+    what they are.
 
     Args:
-        fn: an NNX module, or a function of arrays, pytrees and Flax modules. As under `jax.jit`, it cannot change
-            the state of a module that it closes over.
+        fn: an NNX module, or a function of arrays, pytrees and Flax modules. Modules keep their shared layers, random
+            streams, new statistics and sown values.
         dtype: `jnp.bfloat16`, `jnp.float16`, `jnp.int8`, or the name of one.
 
     >>> import jax, jax.numpy as jnp, memconv
-    >>> x = jnp.linspace(0, 1, 1024)
-    >>> [memconv.saved_residuals(f, x).total_bytes for f in (jnp.sin, compress_residuals(jnp.sin, "int8"))]
-    [4096, 1056]
+    >>> x, loss = jnp.linspace(0, 1, 1024), lambda x: jnp.sin(x).sum()
+    >>> [memconv.saved_residuals(f, x).total_bytes for f in (loss, compress_residuals(loss, "int8"))]
+    [4096, 1088]
     """
     function, format = as_pytree(fn), _format_name(dtype)
 
     @functools.wraps(fn, updated=())
     def compressed(*args: P.args, **kwargs: P.kwargs) -> R:
-        arrays, rebuild_arguments = split_arrays((function, args, kwargs))
-        rebuild_results: Any = None
-
-        def flat(*arrays: Any) -> list[Any]:
-            nonlocal rebuild_results
-            function, args, kwargs = rebuild_arguments(arrays)
-            variables = nnx_variables((function, args, kwargs))
-            before = [variable.get_raw_value() for variable in variables]
-            result = function(*args, **kwargs)
-            after = [variable.get_raw_value() for variable in variables]
-            changed = {index: value for index, value in enumerate(after) if value is not before[index]}
-            results, rebuild_results = split_arrays((result, changed))
-            return results
-
-        # Arrays that fn closes over become arguments, so that they get their gradients.
-        closed, captured, _ = closure_converted(flat, *arrays)
-        result, changed = rebuild_results(_with_packed_residuals(lambda *a: closed(*a), format)(*captured, *arrays))
-        variables = nnx_variables((function, args, kwargs))
-        for index, value in changed.items():
-            variables[index].set_raw_value(value)
-        return result
+        with pure_call(function, *args, **kwargs) as call:
+            # Arrays that fn closes over become arguments, so that they get their gradients.
+            closed, captured, _ = closure_converted(call.flat, *call.arrays)
+            return call.finish(_with_packed_residuals(Graph(closed.program()), format, Loop())(*captured, *call.arrays))
 
     return compressed

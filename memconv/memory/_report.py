@@ -80,7 +80,7 @@ def memory_report(fn: Callable[..., Any], *args: Any, target: str | None = None)
             `jax.grad(loss)`. A jitted function keeps its donated and static arguments.
         *args: arrays, `jax.ShapeDtypeStruct`s, Flax modules, or pytrees of them. Other values are constants.
             With sharded arguments, the figures are for each device.
-        target: "h100" or "a100" to compile for that card without having one, which needs the `target` extra.
+        target: a card, such as "h100", to compile for without having one, which needs the `target` extra.
             None compiles for this machine.
 
     >>> import jax, jax.numpy as jnp
@@ -88,4 +88,4 @@ def memory_report(fn: Callable[..., Any], *args: Any, target: str | None = None)
     >>> report.argument_bytes, report.output_bytes, report.peak_bytes
     (4096, 4096, 8192)
     """
-    return MemoryReport.from_compiled(compile_for(target, fn, *args), target)
+    return MemoryReport.from_compiled(compile_for(target, fn, *args, assemble=False), target)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import jax.numpy as jnp
 
-from memconv._jaxprs import Graph, Step, Value
-from memconv.memory._arguments import as_pytree, is_array, is_float, learnable, split_arrays
+from memconv._jaxprs import Graph, Step, Value, nbytes
+from memconv._state import Split, as_pytree, is_float, replaced
 from memconv.memory._report import MemoryReport, memory_report
 from memconv.memory._sources import layer_name, operation_name, source_line
 from memconv.memory._tables import ShownAsTable, format_bytes, make_table
-from memconv.memory._targets import target_context
+from memconv.memory._targets import compile_for, named_sharding, on_target, target_context
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -29,6 +29,7 @@ class Residual:
     """One kept array.
 
     Attributes:
+        shape: that of one device's part, if the array is sharded.
         kind: an "argument" of the function, a "constant" that it closes over, or an "activation" that it computes.
         name: the argument's name, or the operation that made the activation.
         layer: the `jax.named_scope`s around that operation.
@@ -46,7 +47,7 @@ class Residual:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return nbytes(self)
 
 
 class SavedResiduals(ShownAsTable, Sequence[Residual]):
@@ -111,32 +112,29 @@ class SavedResiduals(ShownAsTable, Sequence[Residual]):
         return self.table()
 
 
-def _argument_names(fn: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:
-    """A name such as "params['w']" for each array in `(fn, args)`."""
+def _argument_names(fn: Callable[..., Any], count: int, given: Split) -> list[str]:
+    """A name such as "params['w']" for each array of `given`, which is `fn` and its `count` arguments."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except ValueError:  # Some built-in functions have no signature.
         parameters = []
     names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
-    names += [f"args[{index}]" for index in range(len(names), len(args))]
-    return [
-        name + jax.tree_util.keystr(path)
-        for name, arg in zip(["fn", *names], [fn, *args], strict=False)
-        for path, leaf in jax.tree.leaves_with_path(arg)
-        if is_array(leaf)
-    ]
+    names = ["fn", *names, *(f"args[{index}]" for index in range(len(names), count))]
+    return [names[path[0].idx] + jax.tree_util.keystr(path[1:]) for path, _ in given.places()]
 
 
-def _differentiated(fn: Any, args: tuple[Any, ...], argnums: int | Sequence[int] | None) -> list[int]:
-    """The positions, among the arrays in `(fn, args)`, of those that get a gradient."""
-    numbers = range(len(args)) if argnums is None else argnums if isinstance(argnums, Sequence) else [argnums]
-    if not all(isinstance(number, int) and -len(args) <= number < len(args) for number in numbers):
-        raise ValueError(f"argnums must be positions among the {len(args)} arguments, got argnums={argnums!r}")
-    chosen = {number % len(args) for number in numbers}
-    flags = learnable(fn) + [flag and number in chosen for number, arg in enumerate(args) for flag in learnable(arg)]
-    if not any(flags) or (argnums is not None and not all(any(learnable(args[number])) for number in chosen)):
+def differentiated(given: Split, count: int, argnums: int | Sequence[int] | None) -> list[bool]:
+    """Which arrays of `given`, which is a function and its `count` arguments, get a gradient."""
+    numbers = range(count) if argnums is None else argnums if isinstance(argnums, Sequence) else [argnums]
+    if not all(isinstance(number, int) and -count <= number < count for number in numbers):
+        raise ValueError(f"argnums must be positions among the {count} arguments, got argnums={argnums!r}")
+    chosen = {number % count + 1 for number in numbers}
+    pairs = zip(given.places(), given.arrays, strict=True)
+    owners = [path[0].idx if learnable and is_float(array) else None for (path, learnable), array in pairs]
+    flags = [owner == 0 or owner in chosen for owner in owners]
+    if not any(flags) or (argnums is not None and not chosen.issubset(owners)):
         raise ValueError(f"an argument to differentiate must hold a floating-point array, got argnums={argnums!r}")
-    return [position for position, flag in enumerate(flags) if flag]
+    return flags
 
 
 def _original(value: Value) -> Value:
@@ -156,11 +154,12 @@ def _maker(value: Value) -> Step | None:
     return min(filter(None, map(_maker, inner)), key=lambda maker: maker.name == "broadcast_in_dim", default=step)
 
 
-def _rows(graph: Graph, names: Sequence[str]) -> list[Residual]:
+def _rows(graph: Graph, shardings: dict[Value, Any], names: Sequence[str]) -> list[Residual]:
     arguments = dict(zip(graph.inputs, names, strict=True))
     rows = []
     for value in dict.fromkeys(map(_original, graph.outputs)):
-        row = functools.partial(Residual, value.aval.shape, value.aval.dtype)
+        shape = shardings[value].shard_shape(value.aval.shape) if shardings[value] else value.aval.shape
+        row = functools.partial(Residual, shape, value.aval.dtype)
         if value in arguments:
             rows.append(row("argument", arguments[value]))
         elif step := _maker(value):
@@ -178,6 +177,7 @@ def saved_residuals(
 
     It only traces `fn`, so it works on a model too large to run. It counts before XLA fuses and recomputes, so what
     a device needs can be far less, or more: that figure is the result's `plan`, which printing shows as well.
+    With sharded arguments both are for each device, and it compiles the forward pass to learn how XLA splits it.
 
     Args:
         fn: the forward function, such as a loss; not its gradient. If it is an NNX module, its parameters get
@@ -192,16 +192,15 @@ def saved_residuals(
     (['cos', 'sin', 'x'], 12288, 8192)
     """
     fn = as_pytree(fn)
-    arrays, rebuild = split_arrays((fn, args))
-    positions = _differentiated(fn, args, argnums)
+    given = Split((fn, *args))
+    arrays, flags = given.arrays, differentiated(given, len(args), argnums)
 
     def forward(*arrays: jax.Array) -> tuple[list[jax.Array], Any]:
         def of_differentiated(*chosen: jax.Array) -> list[jax.Array]:
-            replaced = dict(zip(positions, chosen, strict=True))
-            fn, args = rebuild([replaced.get(index, array) for index, array in enumerate(arrays)])
-            return list(filter(is_float, split_arrays(fn(*args))[0]))
+            fn, *args = given.merged(replaced(arrays, flags, chosen))
+            return list(filter(is_float, Split(fn(*args)).arrays))
 
-        return jax.vjp(of_differentiated, *(arrays[index] for index in positions))
+        return jax.vjp(of_differentiated, *itertools.compress(arrays, flags))
 
     def both_passes(*arrays: jax.Array) -> Any:
         results, pullback = forward(*arrays)
@@ -209,8 +208,19 @@ def saved_residuals(
         _, cotangents = jax.lax.optimization_barrier((results, [jnp.ones_like(result) for result in results]))
         return results, pullback(cotangents)
 
-    with target_context(target):
-        # The pullback is a pytree whose leaves are the residuals.
-        program = jax.make_jaxpr(lambda *arrays: forward(*arrays)[1])(*arrays)
+    def residuals(*arrays: jax.Array) -> Any:
+        return forward(*arrays)[1]  # The pullback is a pytree whose leaves are the residuals.
+
+    meshes = [sharding.mesh for sharding in map(named_sharding, arrays) if sharding]
+    is_sharded = any(mesh.size > 1 for mesh in meshes)
+    with on_target(target, arrays) if meshes else target_context(target) as placed:
+        graph = Graph(jax.make_jaxpr(residuals)(*(placed or arrays)))
+    shardings = {value: getattr(value.aval, "sharding", None) for value in graph.outputs}
+    if is_sharded and (target or all(isinstance(mesh, jax.sharding.Mesh) for mesh in meshes)):
+        # Only XLA knows how it will split the arrays between the arguments and the results.
+        compiled = compile_for(target, jax.jit(lambda *a: jax.tree.leaves(residuals(*a))), *arrays, assemble=False)
+        shardings.update(zip(graph.outputs, compiled.output_shardings, strict=True))
+    shardings = {_original(value): sharding for value, sharding in shardings.items()}
+    shardings.update(zip(graph.inputs, map(named_sharding, arrays), strict=True))
     make_plan = functools.partial(memory_report, both_passes, *arrays, target=target)
-    return SavedResiduals(_rows(Graph(program), _argument_names(fn, args)), make_plan)
+    return SavedResiduals(_rows(graph, shardings, _argument_names(fn, len(args), given)), make_plan)

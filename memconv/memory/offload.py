@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from memconv.memory._arguments import is_float
+from memconv._state import is_float
 from memconv.policies import offload_layer_outputs
 
 

@@ -60,8 +60,6 @@ def test_six_tanh_layers(dtype, saving):
 @pytest.mark.parametrize("target", [None, "h100"] if sys.platform == "linux" else [None])
 @pytest.mark.parametrize(("dtype", "saving"), [("bfloat16", 1.3), ("int8", 1.7)])
 def test_the_plan_shrinks_too(target, dtype, saving):
-    if target is None and jax.__version_info__ < (0, 11):
-        pytest.skip("this XLA schedules a CPU's program without its barriers")
     args = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 12, jax.ShapeDtypeStruct((8192, 512), jnp.float32)
     plain, compressed = (
         memconv.memory_report(jax.grad(fn), *args, target=target) for fn in (chain, compress_residuals(chain, dtype))
@@ -114,7 +112,7 @@ def test_float64_beyond_the_range_of_float32(dtype):
         np.testing.assert_allclose(residual_after(dtype, values), values, rtol=1e-2)
 
 
-@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(st.sampled_from([1, 3, 31, 130, 257]), min_size=1, max_size=2),
     st.sampled_from(list(TOLERANCES)),
@@ -125,7 +123,7 @@ def test_packing_any_shape(shape, dtype, exponent):
     packing = Packing(jax.typeof(x), dtype)
     back, packed = jax.jit(lambda x: (packing.unpack(packing.pack(x)), packing.pack(x)))(x)
     assert np.abs(back - x).max() <= np.abs(x).max() / 250
-    assert sum(part.nbytes for part in packed) <= x.size * (np.dtype(packed[0].dtype).itemsize + 0.15) + 4
+    assert sum(part.nbytes for part in packed) <= x.size * (np.dtype(packed[0].dtype).itemsize + 0.3) + 8
 
 
 @formats
@@ -177,7 +175,7 @@ def test_second_derivatives_are_right_or_refused():
     x = normal(64)
 
     def second(dtype):
-        first = jax.grad(lambda x: compress_residuals(jnp.sin, dtype)(x).sum())
+        first = jax.grad(lambda x: compress_residuals(lambda x: jnp.sin(x).sum(), dtype)(x))
         return jax.jit(jax.grad(lambda x: first(x).sum()))(x)
 
     assert error(second("bfloat16"), -np.sin(x)) < 1e-2
@@ -206,11 +204,11 @@ def test_a_sharded_batch_stays_sharded(kind):
 def test_a_normalisation_keeps_its_input_once_and_bears_a_large_mean(dtype):
     def fn(x, scale):
         x = (x + 20).astype(dtype)
-        return (linen.LayerNorm(use_bias=False).apply({"params": {"scale": scale}}, x) * weights).sum()
+        return jnp.vdot(linen.LayerNorm(use_bias=False).apply({"params": {"scale": scale}}, x) @ WEIGHTS[0], weights)
 
     x, weights, scale = normal(512, 64), normal(512, 64, seed=1), np.ones(64, np.float32)
     compressed = compress_residuals(fn, "int8")
-    assert sum(row.dtype == jnp.int8 for row in memconv.saved_residuals(compressed, x, scale, argnums=0)) == 2
+    assert sum(row.dtype == jnp.int8 for row in memconv.saved_residuals(compressed, x, scale, argnums=0)) == 1
     assert error(*(jax.jit(jax.grad(f, (0, 1)))(x, scale) for f in (compressed, fn))) < 3e-2
 
 

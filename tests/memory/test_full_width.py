@@ -2,7 +2,6 @@
 
 import sys
 
-import jax
 import pytest
 
 from train.config_files import load_config
@@ -34,6 +33,4 @@ def test_similarity_beside_the_ordinary_network(name, share):
     ],
 )
 def test_int8_lowers_the_plan(name, target):
-    if target is None and jax.__version_info__ < (0, 11):
-        pytest.skip("this XLA schedules a CPU's program without its barriers")
     assert temporaries(name, target=target) >= 1.5 * temporaries(name, "model.compress=int8", target=target)

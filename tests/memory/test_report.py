@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import memconv
 from memconv.memory import _targets as targets
+from memconv.models import ResNet18
 
 needs_extra = pytest.mark.skipif(sys.platform != "linux", reason="the target extra runs on Linux")
 CARDS = [pytest.param(card, marks=needs_extra) for card in ("h100", "a100")]
@@ -102,7 +103,7 @@ def test_sharded_arguments_are_planned_for_each_card(axis_type):
 
 
 def test_errors_name_the_argument():
-    with pytest.raises(ValueError, match=r"target must be 'h100' or 'a100'.*'h10'"):
+    with pytest.raises(ValueError, match=r"target must be one of t4, .*'h10'"):
         memconv.memory_report(jnp.sin, floats(4), target="h10")
     with pytest.raises(TypeError, match="fn must be a function"):
         memconv.memory_report(np.ones(4))
@@ -142,3 +143,79 @@ def test_a_target_works_when_jax_started_first():
 def test_without_the_extra_the_error_gives_the_install_command():
     result = run_python(f"import sys; sys.modules['jax_plugins.xla_cuda13'] = None; {REPORT}")
     assert 'pip install "memconv[target]"' in result.stderr.splitlines()[-1]
+
+
+@needs_extra
+@pytest.mark.parametrize(
+    "cards", [("a100", "t4", "h100"), pytest.param(list(targets.TARGETS)[::-1], marks=pytest.mark.slow)]
+)
+def test_several_cards_in_one_process(cards):
+    def loss(x, kernel):
+        return memconv.similarity_conv(x, kernel, kernel).var()
+
+    args = jax.grad(loss, 1), floats(8, 64, 16), floats(3, 16, 16)
+    reports = {card: memconv.memory_report(*args, target=card) for card in cards}
+    assert {report.argument_bytes for report in reports.values()} == {4 * (8 * 64 * 16 + 3 * 16 * 16)}
+    assembled = targets.compile_for("h100", *args)
+    assert "mosaic_gpu" in assembled.as_text()
+    assert assembled.memory_analysis().temp_size_in_bytes == reports["h100"].temp_bytes
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+def test_types_narrower_than_a_byte_are_packed(target):
+    codes = jax.ShapeDtypeStruct((1024,), jnp.int4)
+    assert memconv.memory_report(lambda x: x, codes, target=target).argument_bytes == 512
+    kept = memconv.saved_residuals(
+        jax.checkpoint(lambda w, x: w.astype(x.dtype) * x), codes, floats(1024), target=target
+    )
+    assert kept.total_bytes == 512
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_kept_and_planned_bytes_are_both_for_each_device(axis_type, target):
+    mesh = jax.make_mesh((2,), ("batch",), (axis_type,), devices=jax.devices("cpu"))
+    x = floats(1024, sharding=NamedSharding(mesh, PartitionSpec("batch")))
+    with jax.set_mesh(mesh):
+        kept = memconv.saved_residuals(lambda x: jnp.sin(x) * x, x, target=target)
+        assert [row.nbytes for row in kept] == [2048] * 3
+        assert kept.plan.argument_bytes == 2048
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+def test_a_function_under_equinoxs_jit(target):
+    equinox = pytest.importorskip("equinox")
+    model = equinox.nn.Linear(8, 4, use_bias=False, key=jax.random.key(0))
+    step = equinox.filter_jit(equinox.filter_grad(lambda model, x: model(x).var()))
+    assert memconv.memory_report(step, model, floats(8), target=target).argument_bytes == (32 + 8) * 4
+
+
+@needs_extra
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="with a GPU, cuDNN answers")
+def test_cudnn_attention_is_named_as_the_reason_that_a_target_fails():
+    def attend(q):
+        return jax.nn.dot_product_attention(q, q, q, implementation="cudnn")
+
+    for tool in (memconv.memory_report, memconv.saved_residuals):
+        with pytest.raises(RuntimeError, match="cuDNN attention"):
+            tool(attend, jax.ShapeDtypeStruct((2, 128, 4, 64), jnp.bfloat16), target="h100")
+
+
+@needs_extra
+def test_a_concrete_mesh_is_named_as_the_reason_that_a_target_fails():
+    mesh, spec = jax.make_mesh((2,), ("batch",), (AxisType.Auto,), devices=jax.devices("cpu")), PartitionSpec("batch")
+    sharding = NamedSharding(mesh, spec)
+    for fn in (
+        lambda x: jax.lax.with_sharding_constraint(x, sharding),
+        jax.shard_map(jnp.sin, mesh=mesh, in_specs=spec, out_specs=spec),
+        jax.jit(jnp.sin, in_shardings=sharding),
+    ):
+        with pytest.raises(RuntimeError, match="holds a mesh or a sharding of this machine's devices"):
+            memconv.memory_report(fn, floats(1024, sharding=sharding), target="h100")
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the limit is the CPU compiler's")
+def test_a_plan_of_terabytes_is_an_error():
+    model = nnx.eval_shape(ResNet18)
+    with pytest.raises(RuntimeError, match=r"shape \(4096, 512, 512, 64\) is too large"):
+        memconv.memory_report(nnx.grad(lambda model, x: model(x).sum()), model, floats(4096, 512, 512, 3))

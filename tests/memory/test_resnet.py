@@ -71,7 +71,7 @@ def gradients_and_statistics(**options):
     [
         ("similarity", {"policy": "save_nothing"}, 1e-4),
         ("ordinary", {"policy": "offload_layer_outputs"}, 1e-4),
-        ("similarity", {"compress": "int8"}, 0.1),
+        ("similarity", {"compress": "int8"}, 0.05),
         ("ordinary", {"policy": "save_layer_outputs", "compress": "float16"}, 0.05),
         ("mirror", {"implementation": "reference"}, 1e-4),
         ("p4", {"implementation": "reference"}, 1e-4),

@@ -1,0 +1,1 @@
+"""What the memory tools gain on networks of several kinds."""
