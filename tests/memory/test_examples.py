@@ -36,4 +36,5 @@ def test_a_loop_of_30_terms_plans_two_copies_of_its_input(capsys, monkeypatch):
     _, kept, planned = figures("weighted_loop", capsys, monkeypatch)
     copy = 10 * 1024 * 1024 * 4
     assert min(kept[0], planned[0]) >= 28 * copy
-    assert max(kept[1], planned[1]) <= 2.2 * copy
+    assert kept[1] <= 3.2 * copy  # The input, the sum and the factor of its square.
+    assert planned[1] <= 2.01 * copy
