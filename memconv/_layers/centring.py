@@ -54,8 +54,9 @@ def contrast(y: jax.Array, unit: float, groups: int) -> jax.Array:
     no information is lost, and a group of one filter stays as it is. The 2 restores the spread of a convolution.
     """
     if (m := y.shape[-1] // groups) > 1:
-        grouped = y.reshape(*y.shape[:-1], groups, m)
-        y = (grouped - grouped.sum(-1, keepdims=True) * ((m - 1) / m**2)).reshape(y.shape)
+        # Fused with its neighbours, this sum makes a CPU write the result out and hold it beside `y`.
+        sums = lax.optimization_barrier(lax.optimization_barrier(y).reshape(*y.shape[:-1], groups, m).sum(-1))
+        y = y - lax.broadcast_in_dim(sums * ((m - 1) / m**2), (*sums.shape, m), range(y.ndim)).reshape(y.shape)
     return y * (2 / unit)
 
 
@@ -120,7 +121,10 @@ class Centred(ConvLayer):
     def _convolve(self, x: jax.Array, params: Parameters, **options: Any) -> jax.Array:
         if self._is_raw():
             return self._raw(x, params, **options)
-        return checkpoint_name(self._centred(x, params, **options).astype(x.dtype), LAYER_OUTPUT)
+        y = self._centred(x, params, **options)
+        if y.dtype != x.dtype:
+            y = lax.optimization_barrier(y.astype(x.dtype))  # Or XLA holds the wide array for the backward pass.
+        return checkpoint_name(y, LAYER_OUTPUT)
 
     def _keeping_arguments[F: Callable[..., Any]](self, fn: F) -> F:
         """`fn`, whose backward pass derives filters from the stored parameters again. It needs no sum again."""
