@@ -1,8 +1,8 @@
-"""A ResNet-18 that takes its convolution as an argument (He et al., 2015, arXiv:1512.03385)."""
+"""ResNets that take their convolution as an argument (He et al., 2015, arXiv:1512.03385)."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import memconv
+from memconv import _checks
 from memconv.memory.offload import offload_block
 
 LayerFactory = Callable[..., Any]
@@ -28,10 +29,12 @@ class ConvNorm(nnx.Module):
         *,
         conv: LayerFactory,
         norm: LayerFactory,
+        even: bool,
         scale: float = 1.0,
         **options: Any,
     ) -> None:
-        self.conv = conv(inputs, features, (size, size), strides=(stride, stride), use_bias=False, **options)
+        window = {"strides": (stride, stride)} | ({"padding": ((size // 2,) * 2,) * 2} if even else {})
+        self.conv = conv(inputs, features, (size, size), use_bias=False, **window, **options)
         self.norm = norm(features, momentum=0.9, scale_init=nnx.initializers.constant(scale), **options)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -44,32 +47,55 @@ class ConvNorm(nnx.Module):
 class Stem(nnx.Module):
     """The first layer: 3×3, or for ImageNet 7×7 with a stride and a max pool that together quarter each side."""
 
-    def __init__(self, channels: int, features: int, imagenet: bool, layer: LayerFactory) -> None:
-        self.imagenet = imagenet
-        self.layer = layer(channels, features, 7, 2) if imagenet else layer(channels, features, 3, 1)
+    def __init__(
+        self, channels: int, features: int, layer: LayerFactory, *, imagenet: bool, even: bool, split_signs: bool
+    ) -> None:
+        self.imagenet, self.even, self.split_signs = imagenet, even, split_signs
+        self.layer = layer(channels * (1 + split_signs), features, *((7, 2) if imagenet else (3, 1)))
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        if self.split_signs:
+            x = jnp.concatenate([nnx.relu(x), nnx.relu(-x)], -1)
         x = nnx.relu(self.layer(x))
-        return nnx.max_pool(x, (3, 3), strides=(2, 2), padding="SAME") if self.imagenet else x
+        return nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)) if self.even else "SAME") if self.imagenet else x
 
 
 class Block(nnx.Module):
     """Two 3×3 layers and a shortcut around them, which is a 1×1 layer where the shape changes."""
 
-    def __init__(self, inputs: int, features: int, stride: int, layer: LayerFactory) -> None:
-        self.first = layer(inputs, features, 3, stride)
+    expansion: ClassVar[int] = 1
+    layers: ClassVar[tuple[str, ...]] = ("first", "second")
+
+    def __init__(self, inputs: int, width: int, stride: int, layer: LayerFactory) -> None:
         # The block starts near the identity, which trains faster (after Goyal et al., 2017, arXiv:1706.02677).
-        self.second = layer(features, features, 3, 1, scale=0.1)
+        self._add_layers(inputs, width, stride, layer, functools.partial(layer, scale=0.1))
+        features = width * self.expansion
         self.shortcut = layer(inputs, features, 1, stride) if (stride, inputs) != (1, features) else None
 
+    def _add_layers(self, inputs: int, width: int, stride: int, layer: LayerFactory, last: LayerFactory) -> None:
+        self.first, self.second = layer(inputs, width, 3, stride), last(width, width, 3, 1)
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        with jax.named_scope("first"):
-            y = nnx.relu(self.first(x))
+        y = x
+        for name in self.layers[:-1]:
+            with jax.named_scope(name):
+                y = nnx.relu(getattr(self, name)(y))
         if self.shortcut is not None:
             with jax.named_scope("shortcut"):
                 x = self.shortcut(x)
-        with jax.named_scope("second"):
-            return nnx.relu(x + self.second(y))
+        with jax.named_scope(self.layers[-1]):
+            return nnx.relu(x + getattr(self, self.layers[-1])(y))
+
+
+class Bottleneck(Block):
+    """A 1×1, a 3×3 that has the stride, and a 1×1 layer of four times the width, with a shortcut around them."""
+
+    expansion = 4
+    layers = ("first", "second", "third")
+
+    def _add_layers(self, inputs: int, width: int, stride: int, layer: LayerFactory, last: LayerFactory) -> None:
+        self.first, self.second = layer(inputs, width, 1, 1), layer(width, width, 3, stride)
+        self.third = last(width, width * self.expansion, 1, 1)
 
 
 def _call_through(transform: Transform | None, module: Any, x: jax.Array) -> jax.Array:
@@ -91,16 +117,15 @@ class Body(nnx.Module):
     """The stem and the stages of blocks, each under the checkpoint policy if there is one."""
 
     def __init__(
-        self, stem: Stem, width: int, blocks: Sequence[int], layer: LayerFactory, policy: Callable[..., Any] | None
+        self, stem: Stem, width: int, blocks: Sequence[int], block: type[Block], layer: LayerFactory, policy: Any
     ) -> None:
         self.stem, self.policy = stem, policy
         stages, inputs = [], width
         for stage, count in enumerate(blocks):
-            features = width << stage
-            first = Block(inputs, features, 2 if stage else 1, layer)
-            stages.append(nnx.List([first, *(Block(features, features, 1, layer) for _ in range(count - 1))]))
-            inputs = features
-        self.stages = nnx.List(stages)
+            first = block(inputs, width << stage, 2 if stage else 1, layer)
+            inputs = (width << stage) * block.expansion
+            stages.append(nnx.List([first, *(block(inputs, width << stage, 1, layer) for _ in range(count - 1))]))
+        self.stages, self.features = nnx.List(stages), inputs
 
     def __call__(self, x: jax.Array) -> jax.Array:
         checkpoint: Transform | None = None
@@ -117,18 +142,22 @@ class Body(nnx.Module):
         return x
 
 
-class ResNet18(nnx.Module):
-    """ResNet-18, from images `(*batch, height, width, channels)` to logits `(*batch, classes)`.
+class ResNet(nnx.Module):
+    """What `ResNet18` and `ResNet50` share. Each goes from `(*batch, height, width, channels)` to `(*batch, classes)`.
 
-    `model.train()` and `model.eval()` switch its batch normalisation.
+    `model.train()` and `model.eval()` switch its batch normalisation. `width`, `classes`, `channels`, `blocks`, `stem`,
+    `padding` and `split_signs` are attributes too.
 
     Args:
         conv: a class that is built like `flax.nnx.Conv`, such as `memconv.nnx.SimilarityConv`, or a partial of one.
         width: channels of the first stage. Each later stage doubles them and halves the image's sides.
         classes: the number of logits.
         channels: the images' channels.
-        blocks: the number of blocks in each stage.
+        blocks: the number of blocks in each stage, if not the class's own.
         stem: "small" for images of about 32×32, or "imagenet".
+        padding: "even" pads strided layers and the max pool alike on both sides, as PyTorch's ResNets do. "SAME"
+            pads more at the end.
+        split_signs: give the first layer each channel's positive and negative part, so that no input is negative.
         stem_conv: the first convolution's class, if it is not `conv`.
         norm: a class that is built like `flax.nnx.BatchNorm`.
         group_size: for a group convolution, the number of neighbouring channels that are one feature. The
@@ -137,12 +166,10 @@ class ResNet18(nnx.Module):
         policy: a `jax.checkpoint` policy for the stem and for each block, such as one of `memconv.policies`.
         compress: "bfloat16", "float16" or "int8", the form in which activations wait for the backward pass.
         rngs: seeds the parameters; `nnx.Rngs(0)` if not given.
-
-    >>> import jax.numpy as jnp
-    >>> from flax import nnx
-    >>> nnx.eval_shape(lambda: ResNet18(conv=nnx.Conv, width=8)(jnp.ones((2, 32, 32, 3)))).shape
-    (2, 10)
     """
+
+    _block: ClassVar[type[Block]] = Block
+    _blocks: ClassVar[tuple[int, ...]] = (2, 2, 2, 2)
 
     def __init__(
         self,
@@ -151,8 +178,10 @@ class ResNet18(nnx.Module):
         width: int = 64,
         classes: int = 10,
         channels: int = 3,
-        blocks: Sequence[int] = (2, 2, 2, 2),
+        blocks: Sequence[int] | None = None,
         stem: Literal["small", "imagenet"] = "small",
+        padding: Literal["SAME", "even"] = "SAME",
+        split_signs: bool = False,
         stem_conv: LayerFactory | None = None,
         norm: LayerFactory = nnx.BatchNorm,
         group_size: int = 1,
@@ -161,13 +190,20 @@ class ResNet18(nnx.Module):
         compress: DTypeLike | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
-        _check_options(stem, blocks, policy, width=width, classes=classes, channels=channels, group_size=group_size)
-        rngs = nnx.Rngs(0) if rngs is None else rngs
-        layer = functools.partial(ConvNorm, conv=conv, norm=norm, dtype=dtype, rngs=rngs)
-        first = Stem(channels, width, stem == "imagenet", functools.partial(layer, conv=stem_conv or conv))
-        self.channels, self.group_size, self.compress = channels, group_size, compress
-        self.body = Body(first, width, blocks, layer, policy)
-        self.classifier = nnx.Linear((width << len(blocks) - 1) // group_size, classes, rngs=rngs)
+        blocks = self._blocks if blocks is None else blocks
+        _check_options(blocks, policy, width=width, classes=classes, channels=channels, group_size=group_size)
+        _checks.one_of("stem", stem, ("small", "imagenet"))
+        _checks.one_of("padding", padding, ("SAME", "even"))
+        self.width, self.classes, self.channels, self.blocks = width, classes, channels, tuple(blocks)
+        self.stem, self.padding, self.split_signs = stem, padding, _checks.flag("split_signs", split_signs)
+        self.group_size, self.compress = group_size, compress
+
+        rngs, even = nnx.Rngs(0) if rngs is None else rngs, padding == "even"
+        layer = functools.partial(ConvNorm, conv=conv, norm=norm, even=even, dtype=dtype, rngs=rngs)
+        stem_layer = functools.partial(layer, conv=stem_conv or conv)
+        first = Stem(channels, width, stem_layer, imagenet=stem == "imagenet", even=even, split_signs=split_signs)
+        self.body = Body(first, width, blocks, self._block, layer, policy)
+        self.classifier = nnx.Linear(self.body.features // group_size, classes, rngs=rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:
         if images.ndim < 3 or images.shape[-1] != self.channels:
@@ -179,7 +215,29 @@ class ResNet18(nnx.Module):
             return self.classifier(x.reshape(*x.shape[:-1], self.classifier.in_features, self.group_size).mean(-1))
 
 
-def _check_options(stem: str, blocks: Sequence[int], policy: Any, **counts: int) -> None:
+class ResNet18(ResNet):
+    """Stages of 2, 2, 2 and 2 blocks, each of two 3×3 layers. It takes the arguments of `ResNet`.
+
+    >>> import jax.numpy as jnp
+    >>> from flax import nnx
+    >>> nnx.eval_shape(lambda: ResNet18(conv=nnx.Conv, width=8)(jnp.ones((2, 32, 32, 3)))).shape
+    (2, 10)
+    """
+
+
+class ResNet50(ResNet):
+    """Stages of 3, 4, 6 and 3 bottleneck blocks, which put out four times `width`. It takes the arguments of `ResNet`.
+
+    >>> from flax import nnx
+    >>> nnx.eval_shape(lambda: ResNet50(conv=nnx.Conv, blocks=(1, 1))).classifier.in_features
+    512
+    """
+
+    _block = Bottleneck
+    _blocks = (3, 4, 6, 3)
+
+
+def _check_options(blocks: Sequence[int], policy: Any, **counts: int) -> None:
     for name, count in counts.items():
         if not isinstance(count, int) or count < 1:
             raise ValueError(f"{name} must be a positive integer, got {name}={count!r}")
@@ -187,7 +245,5 @@ def _check_options(stem: str, blocks: Sequence[int], policy: Any, **counts: int)
         raise ValueError(f"width must be a multiple of group_size={counts['group_size']}, got width={counts['width']}")
     if not isinstance(blocks, Sequence) or not blocks or not all(isinstance(n, int) and n > 0 for n in blocks):
         raise ValueError(f"blocks must hold a positive count for each stage, got blocks={blocks!r}")
-    if stem not in ("small", "imagenet"):
-        raise ValueError(f"stem must be 'small' or 'imagenet', got stem={stem!r}")
     if policy is not None and not callable(policy):
         raise TypeError(f"policy must be a function, such as memconv.policies.save_nothing, got policy={policy!r}")
