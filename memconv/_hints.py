@@ -15,12 +15,3 @@ def written(tree: Any) -> Any:
 def threaded(index: jax.Array) -> jax.Array:
     """A loop's `index`, through a sort: jaxlib 0.12 runs a loop on one core unless it holds such a library call."""
     return lax.platform_dependent(index, cpu=lambda i: lax.sort(jnp.stack([i, i + 1]))[0], default=lambda i: i)
-
-
-def paired(sums: list[jax.Array]) -> list[jax.Array]:
-    """Two sums as one complex array. A loop writes one array, and so computes once what the two terms share."""
-    return [*map(lax.complex, sums[::2], sums[1::2]), *sums[len(sums) // 2 * 2 :]]
-
-
-def unpaired(sums: list[jax.Array]) -> list[jax.Array]:
-    return [part for a in sums for part in ((a.real, a.imag) if jnp.iscomplexobj(a) else (a,))]

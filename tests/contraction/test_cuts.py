@@ -9,7 +9,7 @@ import pytest
 from checks import assert_matches, normal, random_geometry, seeds
 
 import memconv
-from memconv._contraction.backends import cpu, pallas, xla
+from memconv._contraction.backends import pallas, xla
 from memconv._contraction.backends.cpu import plan
 from memconv._reductions import distances, reductions
 
@@ -18,8 +18,7 @@ from memconv._reductions import distances, reductions
 def tiny_limits(monkeypatch):
     for module, limits in {
         xla: {"_FUSED_BLOCK": 64, "_WRITTEN_BLOCK": 200},
-        cpu: {"_CPU_BLOCK": 64, "_WIDE": 1},
-        plan: {"_TERMS": 4, "_SHARES": 2, "_PASS": 32, "_LONG_PASS": 1, "_TILE": 16},
+        plan: {"_ROWS": 5, "_STEPS": 3, "_TASK": 1, "_LONGEST_FOLD": 9, "_COMPILING": 0},
         pallas: {"_SMALLEST_COPY": 24, "_LARGEST_COPY": 24},
         reductions: {"_BLOCK": 16},
         distances: {"_BLOCK": 40},
@@ -27,8 +26,10 @@ def tiny_limits(monkeypatch):
         for name, value in limits.items():
             monkeypatch.setattr(module, name, value)
     jax.clear_caches()
+    plan.planned.cache_clear()
     yield
     jax.clear_caches()
+    plan.planned.cache_clear()
 
 
 def check_similarity(seed, implementation="xla", **changes):
@@ -39,8 +40,8 @@ def check_similarity(seed, implementation="xla", **changes):
 
 
 @pytest.mark.parametrize("seed", seeds(8))
-def test_blocks_and_passes(tiny_limits, seed):
-    check_similarity(seed + 400, **({"strides": 1} if seed // 2 % 2 == 0 else {}))
+def test_blocks_and_tasks_of_loops(tiny_limits, seed):
+    check_similarity(seed + 400, "auto")
 
 
 @pytest.mark.parametrize("seed", seeds(2))
@@ -49,8 +50,7 @@ def test_blocks_of_kernels(kernels, tiny_limits, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(4))
-def test_the_form_for_accelerators(tiny_limits, monkeypatch, seed):
-    monkeypatch.setattr(cpu, "suits", lambda job: False)
+def test_blocks_of_xla(tiny_limits, seed):
     check_similarity(seed + 500, **({"strides": 1} if seed % 2 == 0 else {}))
 
 

@@ -1,80 +1,116 @@
-"""The back end for CPUs: a windowed sum as a sum over one axis, a block of positions at a time."""
+"""The back end for CPUs: loops that LLVM compiles from the term, for the shapes at hand.
+
+`nest` describes the loops, `plan` cuts them, `loops` and `instructions` write them, and `runtime` runs them.
+"""
 
 import dataclasses
-import itertools
-import math
-from collections.abc import Sequence
+import functools
+import os
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from memconv._contraction.backends.cpu.passes import one_pass, sum_in_passes
-from memconv._contraction.backends.cpu.plan import Plan
-from memconv._contraction.backends.cpu.views import View, gathered_windows
-from memconv._contraction.blocks import in_blocks, reversed_sum
-from memconv._contraction.simplify import hoisted, zero_without_outputs
-from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum, summing_dtype
-from memconv._hints import unpaired, written
-from memconv._patches import MOST_SLICES, patches
+from memconv._contraction.backends.cpu import functions, instructions, processor, runtime
+from memconv._contraction.backends.cpu.loops import Kernel
+from memconv._contraction.backends.cpu.nest import RESULT, Problem
+from memconv._contraction.backends.cpu.plan import Plan, planned
+from memconv._contraction.formula import Formula, Rewrites
+from memconv._contraction.simplify import hoisted
+from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Fold, Operands, State, Sum, summing_dtype
 
-_AXES = {INPUTS: "pgk", KERNELS: "kgf", OUTPUTS: "pgf"}
-_SUMMED = {INPUTS: "f", KERNELS: "p", OUTPUTS: "k"}
-
-# Elements in the largest array of a block: on a CPU it stays in cache, elsewhere it must fill the chip.
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**20, 2**22
-# A CPU's program holds a table of a block's positions.
-_POSITIONS = 2**15
-# The fewest channels that fill a vector register.
-_WIDE = 8
+_COMBINE: dict[str, Any] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
+# With this many terms for each output, what depends on the outputs alone is worth an array of its own.
+_REUSE = 32
 
 
-def suits(job: Sum) -> bool:
-    """Passes fill the summed axis with zeros, so the term must be 0 there."""
-    plain = job.onto != OUTPUTS or {op.name for op in job.term.ops} <= {"operand", "abs", "sub", "mul", "neg", "square"}
-    return job.combine == "sum" and not job.exact and plain and (job.onto != OUTPUTS or not job.term.dtypes[2])
+def _vocabulary(dtype: np.dtype) -> tuple[Collection[str], Rewrites]:
+    if dtype == np.float32:
+        return instructions.NATIVE, functions.FLOAT32
+    return instructions.NATIVE | instructions.LIBRARY, functions.FLOAT64
 
 
-def fold(*args):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN202
-    from memconv._contraction.backends.xla import Xla
-
-    return Xla(False).fold(*args)
+def why_not(term: Formula) -> str | None:
+    """Why the loops cannot compute `term`, or None if they can."""
+    if not processor.host().registers:
+        return "it needs AVX-512, AVX2 or NEON"
+    wide = term.dtypes[0][0]
+    if op := next((op for op in term.ops if op.dtype != wide and op.dtype.kind not in "biu"), None):
+        return f"the loops compute in {wide}, but the term uses {op.dtype} at {op.source}"
+    op = term.missing(*_vocabulary(wide))
+    return f"the loops have no {op.name} in {wide}, which the term uses at {op.source}" if op else None
 
 
 def run(job: Sum, operands: Operands) -> Sequence[jax.Array]:
-    window, channels, features = job.window, operands.inputs[0].shape[-1], operands.kernels[0].shape[-1]
-    # This form writes nothing for each window, but reads the outputs once for each tap, and transposes the kernels.
-    reversible = job.onto == INPUTS and window.mode == "constant" and max(window.strides) == 1
-    few_positions = operands.inputs[0].size < channels * features // window.groups
-    if reversible and features <= channels * (4 if channels >= _WIDE else 2) and not few_positions:
-        return run(*reversed_sum(*hoisted(job, operands, OUTPUTS)))
-    if job.onto == OUTPUTS:
-        plan, views = _planned(job, operands)
-        if plan.direct:
-            sums = written(job.finished(unpaired(one_pass(plan, job.term, views)(0, 0))))
-            return [a.reshape(job.shape(operands)) for a in sums]
-    width = max(features, channels * (window.taps if job.onto == INPUTS else math.prod(window.strides)))
-    # Each block reads all the kernels, so a block smaller than they are saves nothing.
-    return in_blocks(_run_block, job, operands, min(max(_CPU_BLOCK, operands.kernels[0].size) // width, _POSITIONS))
-
-
-def _widened(operands: Operands) -> Operands:
-    return jax.tree.map(lambda a: a.astype(summing_dtype(operands)), operands)
-
-
-def _planned(job: Sum, operands: Operands) -> tuple[Plan, list[list[View]]]:
-    groups = [[View.of(kind, a, job.window) for a in group] for kind, group in enumerate(_widened(operands))]
-    return Plan.of(list(itertools.chain(*groups)), len(job.dtypes), _SUMMED[job.onto], _AXES[job.onto]), groups
-
-
-def _run_block(job: Sum, operands: Operands) -> list[jax.Array]:
-    dtype, shape = summing_dtype(operands), job.shape(operands)
-    if job.onto != OUTPUTS:
+    kernel, wide = operands.kernels[0], summing_dtype(operands)
+    if job.onto == INPUTS and kernel.size >= _REUSE * kernel.shape[-1] and not job.exact:
         job, operands = hoisted(job, operands, OUTPUTS)
-        job = dataclasses.replace(job, term=zero_without_outputs(job.term))
-    plan, views = _planned(job, operands)
-    sums = sum_in_passes(plan, job.term, len(job.dtypes), views, _AXES[job.onto])
+    padded = operands._replace(inputs=tuple(job.window.pad(x) for x in operands.inputs))
+    plan = _plan(job, operands)
+    rooted = job.rooted and plan.writes_once and plan.copies == 1
+    results = _call(plan, dataclasses.replace(job, rooted=rooted), padded, [wide] * len(job.dtypes))
+    sums = [plan.layouts[RESULT].restored(_COMBINE[job.combine](a, 0)) for a in results]
     if job.onto == INPUTS:
-        # A CPU scatters in order, on one core. That beats slices only where there would be too many of those.
-        unfold = gathered_windows if max(job.window.shape) > MOST_SLICES else patches
-        fold = jax.linear_transpose(lambda x: unfold(x, job.window).ravel(), jax.ShapeDtypeStruct(shape, dtype))
-        sums = [fold(total.ravel())[0] for total in sums]
-    return job.finished([total.reshape(shape) for total in sums])
+        unpad = jax.linear_transpose(job.window.pad, jax.ShapeDtypeStruct(job.shape(operands), wide))
+        sums = [unpad(a.reshape(job.shape(padded)))[0] for a in sums]
+    rest = dataclasses.replace(job, rooted=job.rooted and not rooted)
+    return rest.finished([a.reshape(job.shape(operands)) for a in sums])
+
+
+def fold(fold: Fold, job: Sum, operands: Operands, valid: jax.Array, rate: jax.Array) -> State:
+    step = _step(fold, rate.dtype)
+    plan = _plan(job, operands, step)
+    parts = _call(plan, job, operands, step.dtypes[0], valid, rate, step=step, start=fold.start)
+    states = (jax.vmap(plan.layouts[RESULT].restored, out_axes=-1)(a) for a in parts)
+    return fold.reduce(rate, tuple(a.reshape(len(valid), operands.kernels[0].shape[-1], -1) for a in states), 2)
+
+
+@functools.lru_cache(256)
+def _step(fold: Fold, wide: np.dtype) -> Formula:
+    def step(state: State, new: Sequence[jax.Array]) -> list[jax.Array]:
+        total, position, valid, rate = new
+        appended = fold.append(rate, state, fold.lift(total, position))
+        return [jnp.where(position < valid, *pair) for pair in zip(appended, state, strict=True)]
+
+    return _lowered(Formula.of(step, [fold.dtypes(wide), [wide, np.int32, np.int32, wide]]), wide)
+
+
+@functools.lru_cache(256)
+def _lowered(formula: Formula, wide: np.dtype) -> Formula:
+    """Without the user's lines, which must not enter a kernel's key."""
+    formula = formula.rewritten(*_vocabulary(wide))
+    return dataclasses.replace(formula, ops=tuple(dataclasses.replace(op, source="") for op in formula.ops))
+
+
+def _plan(job: Sum, operands: Operands, step: Formula | None = None) -> Plan:
+    window, wide, (channels, features) = job.window, summing_dtype(operands), operands.kernels[0].shape[-2:]
+    batch, filters = len(operands.inputs[0]), features // window.groups
+    problem = Problem(
+        window.after_padding(), batch, channels, filters, job.onto, bool(step), bool(operands.outputs or not step)
+    )
+    return planned(problem, _lowered(job.term, wide), step, wide.itemsize, processor.host().registers, os.cpu_count())
+
+
+def _call(
+    plan: Plan, job: Sum, operands: Operands, dtypes: Sequence[Any], *more: jax.Array, **folding: Any
+) -> Sequence[jax.Array]:
+    """Each result as `(copies, entries)`."""
+    wide = summing_dtype(operands)
+
+    def stored(kind: int, a: jax.Array) -> jax.Array:
+        """The loops widen half precision for free only in what they read once."""
+        as_it_is = a.dtype in (jnp.bfloat16, jnp.float16) and kind in (plan.held, job.onto, KERNELS)
+        return plan.layouts[kind].arranged(a if as_it_is else a.astype(wide))
+
+    operands = Operands(*(tuple(stored(kind, a) for a in group) for kind, group in enumerate(operands)))
+    types = tuple(tuple(a.dtype for a in group) for group in operands)
+    term = _lowered(job.term, wide)
+    kernel = Kernel(processor.host(), plan, term, types, job.combine, job.rooted, job.exact, **folding)
+    results = [jax.ShapeDtypeStruct((plan.copies, plan.layouts[RESULT].size), dtype) for dtype in dtypes]
+    return runtime.call(kernel, [*operands.flat, *more], results)
+
+
+def suits(job: Sum) -> bool:
+    return not why_not(job.term)

@@ -1,113 +1,214 @@
-"""How a CPU takes a sum over one axis: see `passes`.
+"""Chooses the axis of the vectors, and cuts the loops into tiles, blocks and tasks, by a count of cycles."""
 
-The summed axis is cut into `s` passes × `q` shares × `u` terms, where shares make a pass long enough if there are few
-sums. One other axis is cut into `m` tiles, whose operands stay in the L1 cache, × `i` vector lanes. If the sums
-outgrow the larger caches, the longest axis is cut into `c` chunks × `r` rows.
-"""
-
+import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-import jax
-from jax import lax
+from memconv._contraction.backends.cpu.nest import POSITION, RESULT, Axis, Layout, Problem
+from memconv._contraction.formula import Formula
+from memconv._contraction.sums import INPUTS
 
-from memconv._contraction.backends.cpu.views import View
+# What a core does in a cycle, and how many cycles things take.
+_OPERATIONS, _LOADS, _LATENCY, _TILE_START, _COPY = 3, 2, 4, 12, 1.5
+# The cycles that one more instruction must save in each run, to repay its compilation.
+_COMPILING = 300
+# Operations that count as other than one.
+_WEIGHTS = {"constant": 0, "operand": 0, "bitcast_convert_type": 0, "xor": 0, "neg": 0, "div": 12, "sqrt": 16}
+_UNROLLS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12)
 
-# Floats in a vector register, in an operand's tile, in the sums of a pass, and in those that need no shares.
-_VECTOR, _TILE, _PASS, _LONG_PASS = 8, 2048, 2**20, 2**16
-# Terms in a pass, usually and if that takes in a whole window, and shares without a loop. The program writes each out,
-# so a small job takes half the terms and compiles sooner.
-_TERMS, _WHOLE_WINDOW, _SHARES, _SMALL_JOB = 32, 80, 40, 2**23
+# A block has about this many rows and summed steps, and its packed copy of the held operand at most this many bytes.
+_ROWS, _STEPS, PANEL = 256, 512, 2**15
+# The least cycles in a task, and the tasks for each core.
+_TASK, _TASKS_PER_CORE = 40_000, 8
+# The most entries in all private copies of a result, unless the operands are larger.
+_PRIVATE = 2**19
+# The most positions that a fold adds up one by one.
+_LONGEST_FOLD = 2**13
+_ALL = 2**62
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    parts: dict[str, str]  # the parts into which each axis is cut, but for those of size 1
-    sizes: dict[str, int]
-    order: str  # the axes of a pass's sums
-    direct: bool = False  # one pass gives the sums in their own order, and copies no windows
+    """The loops of a sum.
+
+    Attributes:
+        packs: whether all that depends on the held operand alone is first written side by side, for a block's rows.
+        scatters: whether windows add to a result that starts as zeros.
+    """
+
+    axes: tuple[Axis, ...]
+    layouts: tuple[Layout, ...]
+    held: int
+    packs: bool
+    scatters: bool
+    cycles: float
+
+    @property
+    def lanes(self) -> int:
+        return self.axes[-1].lanes
+
+    @property
+    def tasks(self) -> int:
+        return math.prod(axis.tasks for axis in self.axes)
+
+    @property
+    def copies(self) -> int:
+        """Tasks that divide a shared axis each have a result of their own."""
+        return math.prod(axis.tasks for axis in self.axes if axis.shared)
+
+    @property
+    def writes_once(self) -> bool:
+        return not self.scatters and all(a.block >= a.size for a in self.axes if a.role == "summed")
+
+
+def packed(term: Formula, held: int) -> list[int]:
+    """The last floating-point operations that depend on the held operand alone."""
+    wanted, chosen = set(term.results), []
+    for index, op in reversed(list(enumerate(term.ops))):
+        if index in wanted and op.groups == {held} and op.dtype.kind == "f":
+            chosen.append(index)
+        elif index in wanted:
+            wanted.update(op.args)
+    return chosen
+
+
+@dataclasses.dataclass(frozen=True)
+class _Work:
+    """The instructions of a term, by the groups on which they depend."""
+
+    operations: dict[frozenset[int], float]
+    values: collections.Counter[int]  # that each group hands to the rest
+    additions: int
+    results: int
+    spare: int  # registers for constants and intermediate values
+    ending: float  # instructions for each finished vector
 
     @classmethod
-    def of(cls, views: Sequence[View], count: int, summed: str, kept: str) -> "Plan":
-        """For `count` sums over the axis `summed`, which have the axes `kept`."""
-        sizes = {axis: view.length(axis) for view in views for axis in view.axes}
-        terms = math.prod(sizes.values())
-
-        def cost(lanes: str) -> float:
-            """Of one term: for lanes left empty, for rows of a single vector, and for entries gathered singly."""
-            scattered = [view for view in views if lanes in view.axes and view.run(lanes) < _VECTOR]
-            gathered = sum(view.size for view in scattered)
-            return (
-                _rounded_up(sizes[lanes], _VECTOR) / sizes[lanes]
-                + (sizes[lanes] <= _VECTOR) / 4
-                + 10 * gathered / terms
-            )
-
-        lanes, longest = min(reversed(kept), key=cost), max(kept, key=sizes.__getitem__)
-        u = _terms_in_a_pass(views, sizes, summed, lanes, count)
-        # One operand streams from the L2 cache as fast as it is used. Two do not.
-        vectors, streams = -(-sizes[lanes] // _VECTOR), sum({lanes, summed} <= set(view.axes) for view in views)
-        # Nor do rows a large power of two apart, which compete for the same sets of the L1 cache.
-        whole = streams < 2 and u * sizes[lanes] <= 16 * _TILE and u * math.gcd(_VECTOR * vectors, 1024) <= 4 * _TILE
-        i = _VECTOR * (vectors if whole else _fitting(vectors, _TILE // u // _VECTOR))
-        in_place = [view for view in views if summed == "k" and view.repeats(u)]
-        # Windows that begin side by side overlap, and so stay in cache however many lanes they fill.
-        overlapping = [view.run("p") for view in in_place if lanes == "p" and view.run("p") >= _TERMS]
-        i = next(iter(overlapping), i)
-        parts = {axis: axis for axis in kept} | {summed: "squ", lanes: "mi"}
-        sizes |= {"u": u, "m": -(-sizes[lanes] // i), "i": i}
-        sums = count * math.prod(sizes[part] for axis in kept for part in parts[axis])
-
-        rows, passes = sizes[parts[longest][0]], -(-sizes[summed] // u)
-        last = lanes == "f" or (lanes == "g" and all(view.run("g") > 1 for view in views))
-        direct = last and (i, u) == (sizes[lanes], sizes[summed]) and summed == "k"
-        r = rows if direct else _fitting(rows, rows * _PASS // sums)
-        gathered = max(view.size for view in views if summed in view.axes) // passes
-        at_once = passes <= _SHARES and passes * max(sums, gathered // 2) <= _PASS
-        q = passes if at_once else _fitting(passes, min(_PASS // 2 // max(sums * r // rows, gathered), passes // 6))
-        if overlapping or (in_place and sums >= _LONG_PASS):
-            q = 1  # Shares would need a gather.
-        sizes |= {"c": -(-rows // r), "r": r, "s": -(-passes // q), "q": q}
-
-        def real(axes: str) -> str:
-            return "".join(axis for axis in axes if sizes[axis] > 1)
-
-        order = ("qm" + kept.replace(lanes, "") + "i").replace(parts[longest][0], "r")
-        parts[longest] = "cr" + parts[longest][1:]
-        return cls({axis: real(cut) for axis, cut in parts.items()}, sizes, real(order), direct)
-
-    def shape(self, axes: str) -> list[int]:
-        return [self.sizes[axis] for axis in axes]
-
-    def length(self, axis: str) -> int:
-        """Of `axis`, filled up to a whole number of its parts."""
-        return math.prod(self.shape(self.parts[axis]))
-
-    def spread(self, a: jax.Array, axes: str, onto: str) -> jax.Array:
-        """`a`, which has `axes`, broadcast to the axes `onto`."""
-        places = sorted(map(onto.index, axes))
-        return lax.broadcast_in_dim(lax.transpose(a, [axes.index(onto[i]) for i in places]), self.shape(onto), places)
+    def of(cls, term: Formula, step: Formula | None) -> "_Work":
+        operations: dict[frozenset[int], float] = collections.defaultdict(float)
+        for op in term.ops:
+            operations[op.groups] += _WEIGHTS.get(op.name, 1)
+        handed = {i for op in term.ops if len(op.groups) > 1 for i in op.args}.union(term.results)
+        values = collections.Counter(min(term.ops[i].groups) for i in handed if len(term.ops[i].groups) == 1)
+        additions = sum(term.ops[i].name != "mul" for i in term.results)
+        spare = 2 + min(sum(op.name == "constant" for op in term.ops), 8)
+        ending = sum(_WEIGHTS.get(op.name, 1) for op in step.ops) if step else 4 * len(term.results)
+        return cls(operations, values, additions, len(term.results), spare, ending)
 
 
-def _terms_in_a_pass(views: Sequence[View], sizes: dict[str, int], summed: str, lanes: str, count: int) -> int:
-    """A pass that takes whole windows, or equal parts of them, reads them in place."""
-    small, length = math.prod(sizes.values()) < _SMALL_JOB, sizes[summed]
-    if summed == "k" and not small and length <= _WHOLE_WINDOW and length * sizes[lanes] <= _TILE:
-        return length
-    most = _TERMS // (2 if count > 1 or small else 1)
-    near = sorted(range(most // 2, most * 3 // 2 + 1), key=lambda u: abs(u - most))
-    equal = [u for u in near if summed == "k" and any(view.repeats(u) for view in views)]
-    return next(iter(equal), most if length % most == 0 else _fitting(length, most * 5 // 4))
+def _cycles(axes: Sequence[Axis], unrolls: dict[int, int], work: _Work, held: int, registers: int) -> float:
+    """The whole sum's, if a tile has `unrolls` vectors along some axes."""
+    vectors = [-(-axis.size // axis.lanes) for axis in axes]
+    counts = [-(-n // unrolls.get(i, 1)) for i, n in enumerate(vectors)]
+    summed = [i for i, axis in enumerate(axes) if axis.role == "summed"]
+    steps, rows = (math.prod(n for n, a in zip(counts, axes, strict=True) if a.role == r) for r in ("summed", "row"))
+    streams = [any(axes[i].strides[group] for i in summed) for group in range(3)]
+
+    def distinct(groups: frozenset[int] | Sequence[int]) -> float:
+        return math.prod(vectors[i] / counts[i] for i in unrolls if any(axes[i].strides[g] for g in groups))
+
+    size, loaded = math.prod(unrolls.values()), [work.values[g] * distinct([g]) for g in range(3)]
+    moving = sorted(n for n, moves in zip(loaded, streams, strict=True) if moves)
+    free = registers - size * work.results - work.spare - sum(moving[:-1])
+    if free < 0 and size > 1:
+        return math.inf
+    inner, outer = work.additions * (tile := distinct([RESULT, POSITION])), 0.0
+    for groups, count in work.operations.items():
+        if any(streams[g] for g in groups):
+            inner += count * distinct(groups) / (rows if groups == {held} else 1)
+        else:
+            outer += count * distinct(groups)
+    # What stays the same along the sum is read from the stack if no register is left.
+    loads = sum(moving) + max(sum(loaded) - sum(moving) - max(free, 0), 0)
+    step = max(inner / _OPERATIONS + loads / (4 * _LOADS) + 0.5, loads / _LOADS, _LATENCY)
+    ending = work.ending + (10 * work.results if axes[-1].role == "summed" else 0)
+    outer = _TILE_START + (outer + tile * ending) / _OPERATIONS + (sum(loaded) - sum(moving)) / _LOADS
+    variants = math.prod(1 + (0 < a.size % (t := a.lanes * unrolls.get(i, 1)) < a.size > t) for i, a in enumerate(axes))
+    code = variants * size * (sum(work.operations.values()) + ending)
+    return math.prod(counts) * (step + outer / steps) + _COMPILING * code
 
 
-def _rounded_up(n: int, multiple: int) -> int:
-    return -(-n // multiple) * multiple
+def _tiles(axes: Sequence[Axis], most: int) -> Iterator[dict[int, int]]:
+    """Vectors along up to three of the inner rows and columns. A fold must meet its positions in order."""
+    positions = [i for i, axis in enumerate(axes) if axis.strides[POSITION]]
+    able = [i for i, axis in enumerate(axes) if axis.size > axis.lanes and i not in positions[:-1]]
+    able = [i for role in ("row", "column") for i in [i for i in able if axes[i].role == role][-2:]]
+    tiles: list[dict[int, int]] = [{}]
+    for i in able:
+        unrolls = [u for u in _UNROLLS[1:] if (u - 1) * axes[i].lanes < axes[i].size]
+        tiles += [t | {i: u} for t in tiles for u in unrolls if len(t) < 3 and math.prod(t.values()) * u <= most]
+    return iter(tiles)
 
 
-def _fitting(total: int, about: int) -> int:
-    """A part size of `about` or somewhat less that wastes the least of `total`; or `total`, if that is little more."""
-    about = max(about, 1)
-    if 4 * total <= 5 * about:
-        return total
-    return min(range(about, about // 2, -1), key=lambda size: _rounded_up(total, size))
+def _evenly(size: int, parts: int, unit: int) -> int:
+    """The multiple of `unit` that cuts `size` into at most `parts` nearly equal parts."""
+    return -(-size // (unit * max(parts, 1))) * unit
+
+
+def _with_tasks(axes: list[Axis], wanted: int, copies: int, folds: bool) -> list[Axis]:
+    """Rows go first while they stay long, then columns, then one shared axis, then rows again."""
+    axes = [dataclasses.replace(axis, task=_evenly(axis.size, 1, axis.tile)) for axis in axes]
+
+    def cut(i: int, wanted: int, most: int) -> None:
+        others = math.prod(axis.tasks for axis in axes) // axes[i].tasks
+        parts = max(int(min(-(-wanted // others), most)), axes[i].tasks)
+        axes[i] = dataclasses.replace(axes[i], task=_evenly(axes[i].size, parts, axes[i].tile))
+
+    rows, columns = ([i for i, a in enumerate(axes) if a.role == r and not a.shared] for r in ("row", "column"))
+    length = math.prod(axis.size / axis.lanes for axis in axes if axis.role == "row")
+    for i in rows:
+        cut(i, min(wanted, math.ceil(length / _ROWS)), _ALL)
+    for i in columns:
+        cut(i, wanted, _ALL)
+    positions = [axis.size / axis.lanes for axis in axes if axis.strides[POSITION]]
+    if shared := [i for i, a in enumerate(axes) if a.shared and bool(a.strides[POSITION]) == folds]:
+        i = max(shared, key=lambda i: min(axes[i].size // axes[i].tile, _ALL if folds else wanted))
+        runs = math.prod(axis.tasks for axis in axes) * math.ceil(math.prod(positions) / _LONGEST_FOLD)
+        cut(i, max(wanted // 2, runs), copies)
+    for i in rows:
+        cut(i, wanted // 2, _ALL)
+    return axes
+
+
+def _with_blocks(axes: list[Axis], limits: dict[str, int]) -> list[Axis]:
+    """The inner axes of each role are whole, as far as its limit in vectors goes."""
+    axes = list(axes)
+    for i, axis in reversed(list(enumerate(axes))):
+        most = max(min(limits[axis.role] * axis.lanes, axis.task) // axis.tile, 1) * axis.tile
+        block = _evenly(axis.task, math.ceil(axis.task / most), axis.tile)
+        limits[axis.role] = limits[axis.role] // (block // axis.lanes) if block == axis.task else 0
+        axes[i] = dataclasses.replace(axis, block=block)
+    return axes
+
+
+@functools.lru_cache(1024)
+def planned(
+    problem: Problem, term: Formula, step: Formula | None, itemsize: int, registers: tuple[int, int], cores: int
+) -> Plan:
+    """`step` is a fold's, `itemsize` that of the sums, and `registers` the bytes in one and their number."""
+    work, lanes, held = _Work.of(term, step), registers[0] // itemsize, problem.held
+    per_vector = (work.additions + sum(n for groups, n in work.operations.items() if len(groups) > 1)) / _OPERATIONS
+    best: tuple[float, list[Axis], list[Layout], dict[int, int]] = (math.inf, [], [], {})
+    for along in problem.vector_axes():
+        axes, layouts = problem.nest(along, lanes)
+        arrays = [*map(len, term.dtypes), work.results]
+        copying = _COPY * sum(n * a.size * a.is_copy for n, a in zip(arrays, layouts, strict=True))
+        if copying + per_vector * math.prod(-(-axis.size // axis.lanes) for axis in axes) < best[0]:
+            for unrolls in _tiles(axes, registers[1] // work.results):
+                if (cycles := copying + _cycles(axes, unrolls, work, held, registers[1])) < best[0]:
+                    best = cycles, axes, layouts, unrolls
+    cycles, axes, layouts, unrolls = best
+    axes = [dataclasses.replace(axis, tile=axis.lanes * unrolls.get(i, 1)) for i, axis in enumerate(axes)]
+    copies = max(_PRIVATE, *(a.size // 2 for a in layouts[:RESULT])) // (layouts[RESULT].size * work.results)
+    axes = _with_tasks(
+        axes, int(min(cycles / _TASK, cores * _TASKS_PER_CORE)) if cores > 1 else 1, copies, problem.folds
+    )
+
+    rows, steps = (math.prod(-(-a.task // a.tile) for a in axes if a.role == role) for role in ("row", "summed"))
+    columns = math.prod(axis.tile // axis.lanes for axis in axes if axis.role == "column")
+    room = PANEL // max(len(packed(term, held)) * columns * itemsize * (lanes if axes[-1].strides[held] else 1), 1)
+    packs = rows > 2 and room >= (steps if step else 1)
+    limits = {"row": _ROWS, "column": _ALL, "summed": _ALL if step else min(room if packs else _STEPS, _STEPS)}
+    return Plan(tuple(_with_blocks(axes, limits)), tuple(layouts), held, packs, problem.onto == INPUTS, cycles)
