@@ -37,22 +37,24 @@ def _unfold(x: jax.Array, axis: int, tap_axis: int, count: int, stride: int, tap
     return jnp.moveaxis(jnp.take(x, index, axis, mode="clip"), axis + 1, tap_axis)
 
 
+def window_starts(x: jax.Array, window: Window, position: jax.Array, group: jax.Array) -> jax.Array:
+    """Where a group's window at a flat output position begins, in one flattened example of a padded `x`."""
+    corners = enumerate(zip(jnp.unravel_index(position, window.output_shape), window.strides, strict=True))
+    return sum(p * stride * math.prod(x.shape[axis + 2 :]) for axis, (p, stride) in corners) + group * (
+        x.shape[-1] // window.groups
+    )
+
+
 def windows_at(
     x: jax.Array, window: Window, example: jax.Array, position: jax.Array, group: jax.Array | None = None
 ) -> jax.Array:
     """The windows of a padded `x` at flat output positions: `(..., taps, C // groups)` of each one's `group`, or with
-    none `(..., groups, taps, C // groups)`. The three indices broadcast together."""
-    channels, pitches = x.shape[-1] // window.groups, [math.prod(x.shape[axis + 2 :]) for axis in range(window.rank)]
-    corners = zip(jnp.unravel_index(position, window.output_shape), window.strides, pitches, strict=True)
-    start = sum(p * stride * pitch for p, stride, pitch in corners) + jnp.zeros_like(example)
-    example = jnp.broadcast_to(example, start.shape)
+    none `(..., groups, taps, C // groups)`. The three indices have one rank, and broadcast together."""
     if group is None:
-        start, example, group = (
-            start[..., None],
-            example[..., None],
-            lax.broadcast_to_rank(jnp.arange(window.groups, dtype=jnp.int32), start.ndim + 1),
-        )
+        example, position = example[..., None], position[..., None]
+        group = lax.broadcast_to_rank(jnp.arange(window.groups, dtype=jnp.int32), position.ndim)
+    pitches = [math.prod(x.shape[axis + 2 :]) for axis in range(window.rank)]
     taps = np.tensordot(np.multiply(pitches, window.dilation), np.indices(window.shape), 1).reshape(-1, 1)
-    within = lax.broadcast_to_rank((taps + np.arange(channels)).astype(np.int32), start.ndim + 2)
-    index = example[..., None, None], (start + group * channels)[..., None, None] + within
+    within = lax.broadcast_to_rank((taps + np.arange(x.shape[-1] // window.groups)).astype(np.int32), group.ndim + 2)
+    index = example[..., None, None], window_starts(x, window, position, group)[..., None, None] + within
     return lax.collapse(x, 1).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -8,15 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh
 
-# On 7.5 Mosaic aborts the process, and on 12.0 it fails to compile.
-_CAPABILITIES = ("8.0", "8.6", "8.9", "9.0", "10.0")
+_CAPABILITIES = ("7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "10.3", "12.0", "12.1")
 # An abstract device has only a name. The first pattern that matches gives its compute capability.
 _NAMES = {
+    r"\bGB10\b": "12.1",
+    r"GeForce RTX 50|RTX PRO \d+ Blackwell": "12.0",
+    r"\bG?B300\b": "10.3",
     r"\bG?B[12]00\b": "10.0",
     r"\b(G?H[128]00|H20)\b": "9.0",
     r"\b(L4|L20|L40S?|Ada)\b|GeForce RTX 40": "8.9",
     r"\b(A[18]00|A30)\b": "8.0",
     r"\b(A2|A10G?|A16|A40)\b|RTX A[2-6]\d00|GeForce RTX 30": "8.6",
+    r"\bT4G?\b|GeForce (RTX 20|GTX 16)|Quadro RTX": "7.5",
 }
 
 

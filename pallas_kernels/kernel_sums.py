@@ -10,27 +10,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import skeleton, tiles
-from pallas_kernels.cards import Card
-from pallas_kernels.geometry import Geometry, fitted, in_groups, offset_of, pitches
-from pallas_kernels.skeleton import Arrays, Ref, Term
+from pallas_kernels.geometry import fitted, in_groups, offset_of, pitches
+from pallas_kernels.skeleton import Ref
+from pallas_kernels.work import Arrays, Work
+
+_FEWEST_COLUMNS = 4
 
 
-def sum_onto_kernels(
-    term: Term,
-    inputs: Arrays,
-    kernels: Arrays,
-    outputs: Arrays,
-    geometry: Geometry,
-    dtypes: Any,
-    card: Card,
-    interpret: Any,
-) -> list[jax.Array]:
+def sum_onto_kernels(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, dtypes: Any) -> list[jax.Array]:
     """Σ term over the batch and the positions, as `(*window, C // groups, F)`."""
+    geometry, card = work.geometry, work.card
     groups, channels, columns = geometry.groups, kernels[0].shape[-2], kernels[0].shape[-1] // geometry.groups
+    depthwise = channels == 1 and columns < _FEWEST_COLUMNS <= groups
+    if depthwise:  # The columns run over the groups too, and so each has an input of its own.
+        inputs, groups, columns = [jnp.repeat(a, columns, -1) for a in inputs], 1, groups * columns
     # Adjacent taps of the last axis continue each other's channels in memory, so they can share a tile.
     window = (*geometry.window[:-1], 1) if geometry.dilation[-1] == 1 else geometry.window
     taps = math.prod(window)
@@ -44,14 +40,8 @@ def sum_onto_kernels(
     line_counts = [segments if axis == along else n for axis, n in enumerate(counts)]
     lines = math.prod(line_counts)
 
-    tile, _ = tiles.choose(
-        card,
-        [None],
-        lambda tile, _: (groups * taps * tile.row_tiles(rows) * lines, 0),
-        columns,
-        resident=len(kernels) + len(dtypes) - (len(kernels) > 1),  # A weight's values are not needed for its gradient.
-        loads=(len(inputs), len(outputs)),
-    )
+    needs = tiles.Needs(work.instructions, len(kernels) + len(dtypes), len(inputs), len(outputs), depthwise)
+    tile, _ = tiles.choose(card, [None], lambda t, _: (groups * taps * t.row_tiles(rows) * lines, 0), columns, needs)
     height, width = tile.shape
     share_count = tiles.shares(card, groups * taps * tile.row_tiles(rows) * tile.column_tiles(columns), lines, steps)
     padded_rows, padded_columns = max(rows, height), tile.padded_columns(columns)
@@ -66,6 +56,8 @@ def sum_onto_kernels(
 
     def flat_input(a: jax.Array) -> jax.Array:
         a = in_groups(fitted(a, (*extent, a.shape[-1]), (0, *geometry.low_pads, 0)), groups)
+        if depthwise:
+            return fitted(a.reshape(-1, columns), [math.prod(extent) + padded_rows - rows, padded_columns])
         return fitted(jnp.moveaxis(a, -2, 0).ravel(), [a.size + padded_rows - rows])
 
     def flat_output(a: jax.Array) -> jax.Array:
@@ -87,13 +79,12 @@ def sum_onto_kernels(
 
             x, g = start + first(input_steps), first(output_steps)
             return lambda j: (
-                [ref.at[pl.ds(x + j * input_steps[along], height)] for ref in inputs_gmem],
+                [ref.at[pl.ds(x + j * input_steps[along], height), *[across] * depthwise] for ref in inputs_gmem],
                 [ref.at[g + j * output_steps[along], group, across] for ref in outputs_gmem],
             )
 
-        each, extra = divmod(lines, share_count)
-        bounds = share * each + lax.min(share, extra), (share + 1) * each + lax.min(share + 1, extra)
-        sums = skeleton.accumulate(tile, lambda x, g: term(x, resident, g), len(dtypes), bounds, steps, line)
+        bounds = skeleton.share_of(lines, share, share_count)
+        sums = skeleton.accumulate(work, tile, lambda x, g: work.term(x, resident, g), len(dtypes), bounds, steps, line)
         for ref, total in zip(results_gmem, sums, strict=True):
             skeleton.store_tile(ref.at[share, group, tap, down, across], total)
 
@@ -101,8 +92,7 @@ def sum_onto_kernels(
     grid = (share_count, groups, taps, tile.row_tiles(rows), tile.column_tiles(columns))
     results = [jax.ShapeDtypeStruct((share_count, *shape), jnp.float32) for _ in dtypes]
     totals = [
-        a.sum(0)[..., :rows, :columns]
-        for a in skeleton.launch("sum_onto_kernels", body, grid, operands, results, interpret)
+        a.sum(0)[..., :rows, :columns] for a in skeleton.launch("sum_onto_kernels", work, body, grid, operands, results)
     ]
     return [
         jnp.moveaxis(a, 0, 2).reshape(kernels[0].shape).astype(dtype) for a, dtype in zip(totals, dtypes, strict=True)

@@ -5,6 +5,7 @@ operands at an offset for each tap. A stride only splits the input into phases (
 output reads from every phase, and the input's gradient is computed phase by phase, from the taps that reach it.
 """
 
+import dataclasses
 import math
 from typing import Any
 
@@ -12,46 +13,50 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.cards import Card
-from pallas_kernels.correlation import Taps, correlate
+from pallas_kernels.correlation import Correlation, Taps, Walked, correlate
 from pallas_kernels.geometry import Geometry, Shape, fitted, in_groups
-from pallas_kernels.skeleton import Arrays, Term
+from pallas_kernels.tiles import Needs
+from pallas_kernels.work import Arrays, Work
 
 
-def sum_onto_outputs(
-    term: Term,
-    inputs: Arrays,
-    kernels: Arrays,
-    outputs: Arrays,
-    geometry: Geometry,
-    dtypes: Any,
-    card: Card,
-    interpret: Any,
-    combine: str,
-) -> list[jax.Array]:
+class Forward:
+    """A layer's operands, as a correlation that has the layer's outputs as its results."""
+
+    def __init__(self, geometry: Geometry, inputs: Arrays, kernels: Arrays) -> None:
+        self.geometry, self.inputs, self.kernels = geometry, inputs, kernels
+        shift, phase = np.divmod(_taps(geometry) * geometry.dilation, geometry.strides)
+        source = np.ravel_multi_index(tuple(phase.T), geometry.strides)
+        self.taps = Taps(geometry.window, geometry.output_shape, shift, source, np.zeros_like(source), 1)
+
+    def moving(self, x: jax.Array) -> jax.Array:
+        extent = tuple(map(int, self.taps.shift.max(0) + self.taps.extent))
+        return _split_phases(x, self.geometry, extent, self.geometry.low_pads, int(self.taps.source.max()) + 1)
+
+    def still(self, a: jax.Array) -> jax.Array:
+        return in_groups(a, self.geometry.groups)[None]
+
+    def by_tap(self, kernel: jax.Array) -> jax.Array:
+        return _by_tap(kernel, self.geometry)
+
+    def plan(self, work: Work, needs: Needs, by_example: bool = False) -> Correlation:
+        moving, kernel = jax.eval_shape(self.moving, self.inputs[0]), jax.eval_shape(self.by_tap, self.kernels[0])
+        return Correlation(work, self.taps, moving.shape, kernel.shape, needs, by_example)
+
+    def walked(self, plan: Correlation, statistics: Arrays) -> Walked:
+        moving, kernels = list(map(self.moving, self.inputs)), list(map(self.by_tap, self.kernels))
+        return plan.walked(moving, kernels, list(map(self.still, statistics)))
+
+
+def sum_onto_outputs(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, dtypes: Any) -> list[jax.Array]:
     """Σ term over taps and channels, as `(N, *positions, F)`."""
-    shift, phase = np.divmod(_taps(geometry) * geometry.dilation, geometry.strides)
-    source = np.ravel_multi_index(tuple(phase.T), geometry.strides)
-    extent = tuple(map(int, shift.max(0) + geometry.output_shape))
-    moving = [_split_phases(a, geometry, extent, geometry.low_pads, int(source.max()) + 1) for a in inputs]
-    taps = Taps(geometry.window, geometry.output_shape, shift, source, np.zeros_like(source), 1)
-    fixed = [in_groups(a, geometry.groups)[None] for a in outputs]
-    kernels = [_by_tap(a, geometry) for a in kernels]
-    results = correlate("sum_onto_outputs", term, taps, moving, kernels, fixed, dtypes, card, interpret, combine)
-    return [a.reshape(*a.shape[1:-2], -1) for a in results]
+    layer = Forward(work.geometry, inputs, kernels)
+    operands = list(map(layer.moving, inputs)), list(map(layer.by_tap, kernels)), list(map(layer.still, outputs))
+    return [a.reshape(*a.shape[1:-2], -1) for a in correlate("sum_onto_outputs", work, layer.taps, *operands, dtypes)]
 
 
-def sum_onto_inputs(
-    term: Term,
-    inputs: Arrays,
-    kernels: Arrays,
-    outputs: Arrays,
-    geometry: Geometry,
-    dtypes: Any,
-    card: Card,
-    interpret: Any,
-) -> list[jax.Array]:
+def sum_onto_inputs(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, dtypes: Any) -> list[jax.Array]:
     """Σ term over the taps and filters that meet each input, as `(N, *spatial, C)`."""
+    geometry = work.geometry
     # Through a tap, position p reads entry p + ahead of one phase.
     ahead, phase = np.divmod(_taps(geometry) * geometry.dilation - geometry.low_pads, geometry.strides)
     target = np.ravel_multi_index(tuple(phase.T), geometry.strides)
@@ -63,16 +68,13 @@ def sum_onto_inputs(
     taps = Taps(geometry.window, extent, shift, np.zeros_like(target), target, phases)
     fixed = [_split_phases(a, geometry, extent, (0,) * len(extent), phases) for a in inputs]
     kernels = [_by_tap(a, geometry).mT for a in kernels]
-
-    def swapped(moving: Arrays, kernels: Arrays, fixed: Arrays) -> Arrays:
-        return term(fixed, kernels, moving)
-
-    results = correlate("sum_onto_inputs", swapped, taps, moving, kernels, fixed, dtypes, card, interpret)
+    swapped = dataclasses.replace(work, term=lambda moving, kernels, fixed: work.term(fixed, kernels, moving))
+    results = correlate("sum_onto_inputs", swapped, taps, moving, kernels, fixed, dtypes)
     return [_join_phases(a, geometry) for a in results]
 
 
 def _taps(geometry: Geometry) -> np.ndarray:
-    return np.array(list(np.ndindex(geometry.window)))
+    return np.indices(geometry.window).reshape(len(geometry.window), -1).T
 
 
 def _by_tap(kernel: jax.Array, geometry: Geometry) -> jax.Array:

@@ -1,10 +1,10 @@
 """The loop that every kernel runs.
 
 A tile of sums stays in registers. Each step loads vectors along its rows and vectors along its columns, and adds the
-term of every pair, as the inner loop of a matrix product without tensor cores does. A block adds in a fixed order
-and no sum is shared between blocks, so a result has the same bits on every run.
+term of every pair, as the inner loop of a matrix product without tensor cores does.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,24 +18,27 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import tiles
 from pallas_kernels.geometry import pitches
 from pallas_kernels.tiles import Tile
+from pallas_kernels.work import Arrays, Work
 
 Ref = Any
-Arrays = Sequence[jax.Array]
-# Elementwise in (inputs, kernels, outputs); gives one value for each sum.
-Term = Callable[[Arrays, Arrays, Arrays], Arrays]
 # From a step's number to its vectors: those along the tile's rows, and those along its columns.
 Line = Callable[[jax.Array], tuple[Sequence[Ref], Sequence[Ref]]]
 
 _WARPS = 4
 
 
-def _layout(tile: Tile) -> Any:
-    width = tile.column_lanes * tile.vector
-    block, warp = (tile.row_lanes, width), (tile.row_lanes // _WARPS, width)
-    if tile.column_lanes == 1:  # Mosaic refuses a level of tiling that divides nothing.
-        return plgpu.Layout.TILED(plgpu.Tiling((block, warp)), warp_dims=(-4,), lane_dims=(-2,), vector_dim=-1)
-    tiling = plgpu.Tiling((block, warp, (tile.vector,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+def layout(tile: Tile) -> Any:
+    """Warps lie along the rows. Mosaic refuses a level of tiling that divides nothing, so only the others are named."""
+    width, rows_a_warp = tile.column_lanes * tile.vector, tile.row_lanes // _WARPS
+    levels = [(tile.row_lanes, width), (rows_a_warp, width)]
+    if tile.column_lanes == 1:
+        return plgpu.Layout.TILED(plgpu.Tiling(tuple(levels)), warp_dims=(-4,), lane_dims=(-2,), vector_dim=-1)
+    if rows_a_warp == 1:
+        tiling = plgpu.Tiling((levels[0], (tile.vector,)))
+        return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+    return plgpu.Layout.TILED(
+        plgpu.Tiling((*levels, (tile.vector,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+    )
 
 
 def span(index: jax.Array, size: int, total: int) -> Any:
@@ -43,8 +46,35 @@ def span(index: jax.Array, size: int, total: int) -> Any:
     return pl.ds(index * size if total % size == 0 else jnp.minimum(index * size, total - size), size)
 
 
+def is_new(tile: Tile, span: Any, index: jax.Array, axis: int, end: int | None = None) -> jax.Array:
+    """Which entries of tile number `index` along `axis`, at `span`, lie before `end` and in no earlier tile."""
+    place = span.start + plgpu.broadcasted_iota(jnp.int32, tile.shape, axis, layout=layout(tile))
+    new = place >= index * tile.shape[axis]
+    return new if end is None else new & (place < end)
+
+
+def share_of(count: int, share: jax.Array, shares: int) -> tuple[jax.Array, jax.Array]:
+    """The bounds of one of `shares` even parts of `range(count)`."""
+    each, extra = divmod(count, shares)
+    return share * each + lax.min(share, extra), (share + 1) * each + lax.min(share + 1, extra)
+
+
+def full(tile: Tile, value: Any, rows: int) -> jax.Array:
+    return plgpu.layout_cast(jnp.full((rows, tile.shape[1]), value), layout(tile))
+
+
+def thread_rows(tile: Tile, value: jax.Array) -> list[jax.Array]:
+    """A tile in parts, of which each thread has one row."""
+    return [value[start : start + tile.row_lanes] for start in range(0, len(value), tile.row_lanes)]
+
+
+def _load(ref: Ref, layout: Any) -> jax.Array:
+    value = plgpu.load(ref, layout=layout, optimized=False)
+    return value.astype(jnp.float32) if jnp.issubdtype(value.dtype, jnp.floating) else value
+
+
 def load_tile(tile: Tile, ref: Ref) -> jax.Array:
-    return plgpu.load(ref, layout=_layout(tile), optimized=False).astype(jnp.float32)
+    return _load(ref, layout(tile))
 
 
 def store_tile(ref: Ref, value: jax.Array) -> None:
@@ -54,50 +84,66 @@ def store_tile(ref: Ref, value: jax.Array) -> None:
         ref[...] = value.astype(ref.dtype)
 
 
-def _load_vector(tile: Tile, ref: Ref, axis: int) -> jax.Array:
-    vector = plgpu.load(ref, layout=_layout(tile).reduce(1 - axis), optimized=False).astype(jnp.float32)
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, tile.shape, [axis]), _layout(tile))
+def load_vector(tile: Tile, ref: Ref, axis: int) -> jax.Array:
+    """A vector along `axis`, repeated along the other."""
+    vector = _load(ref, layout(tile).reduce(1 - axis))
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, tile.shape, [axis]), layout(tile))
+
+
+def load_vectors(tile: Tile, refs: Sequence[Sequence[Ref]]) -> list[list[jax.Array]]:
+    """Those along the rows, and those along the columns. A ref of two axes is a whole tile."""
+    return [[load_tile(tile, r) if r.ndim > 1 else load_vector(tile, r, axis) for r in refs[axis]] for axis in (0, 1)]
+
+
+def walk(lines: tuple[Any, Any], steps: int, unroll: int, line: Callable[[jax.Array], Any], carry: Any) -> Any:
+    """`carry = line(i)(j, carry)` for each `i` in `range(*lines)` and each `j` in `range(steps)`."""
+
+    def one_line(i: jax.Array, carry: Any) -> Any:
+        step = line(i)
+
+        def several(first: Any, count: int, carry: Any) -> Any:
+            return functools.reduce(lambda carry, u: step(first + u, carry), range(count), carry)
+
+        carry = lax.fori_loop(0, steps // unroll, lambda turn, carry: several(turn * unroll, unroll, carry), carry)
+        return several(steps - steps % unroll, steps % unroll, carry)
+
+    return lax.fori_loop(*lines, one_line, carry)
 
 
 def accumulate(
+    work: Work,
     tile: Tile,
     term: Callable[[Arrays, Arrays], Arrays],
     count: int,
     lines: tuple[Any, Any],
     steps: int,
     line: Callable[[jax.Array], Line],
-    combine: str = "sum",
 ) -> list[jax.Array]:
     """`count` tiles of Σ term(rows, columns), over the `steps` of `line(i)` for each `i` in `range(*lines)`."""
-    unroll = tiles.unroll(tile, steps)
-    start, add = {"sum": (0, lax.add), "max": (-jnp.inf, lax.max), "min": (jnp.inf, lax.min)}[combine]
+    start, add = {"sum": (0, lax.add), "max": (-jnp.inf, lax.max), "min": (jnp.inf, lax.min)}[work.combine]
 
-    def one_line(i: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-        vectors = line(i)
+    def adding(i: jax.Array) -> Callable[[jax.Array, Arrays], Arrays]:
+        refs = line(i)
+        return lambda j, sums: list(map(add, sums, term(*load_vectors(tile, refs(j)))))
 
-        def turn(j: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            for u in range(unroll):
-                refs = vectors(j * unroll + u)
-                rows, columns = ([_load_vector(tile, ref, axis) for ref in refs[axis]] for axis in (0, 1))
-                sums = [add(total, value) for total, value in zip(sums, term(rows, columns), strict=True)]
-            return sums
-
-        return lax.fori_loop(0, steps // unroll, turn, sums)
-
-    zeros = [plgpu.layout_cast(jnp.full(tile.shape, start, jnp.float32), _layout(tile)) for _ in range(count)]
-    return lax.fori_loop(*lines, one_line, zeros)
+    sums = [full(tile, jnp.float32(start), tile.shape[0]) for _ in range(count)]
+    return walk(lines, steps, tiles.unroll(tile, steps, work.instructions), adding, sums)
 
 
 def launch(
     name: str,
+    work: Work,
     body: Callable[..., None],
     grid: Sequence[int],
-    operands: Sequence[Arrays],
-    results: Sequence[jax.ShapeDtypeStruct],
-    interpret: Any,
+    operands: Sequence[Any],
+    results: Sequence[Any],
 ) -> list[jax.Array]:
-    """Run `body(block index, *groups of operand refs, result refs)` for each block of `grid`, last axis fastest."""
-    flat, structure = jax.tree.flatten([*map(list, operands), list(results)])
+    """Run `body(block index, *operands as refs, result refs)` for each block of `grid`, last axis fastest.
+
+    `results` are shapes, or arrays that the kernel adds to.
+    """
+    flat, structure = jax.tree.flatten([*operands, list(results)])
+    adds = not isinstance(results[0], jax.ShapeDtypeStruct)
 
     def kernel(*refs: Ref) -> None:
         # CUDA limits all grid axes but one to 65,535 blocks, so there is only that one.
@@ -107,10 +153,18 @@ def launch(
 
     call = plgpu.kernel(
         kernel,
-        out_type=tuple(results),
+        out_type=() if adds else tuple(results),
         grid=(math.prod(grid),),
         grid_names=("block",),
         kernel_name=name,
-        interpret=interpret,
+        interpret=work.interpret,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=work.approximate, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
     )
-    return list(call(*flat[: -len(results)]))
+    arrays = flat[: -len(results)]
+
+    def add_to_results(refs: Sequence[Ref]) -> None:
+        call(*arrays, *refs)
+
+    return list(pl.run_state(add_to_results)(list(results)) if adds else call(*arrays))

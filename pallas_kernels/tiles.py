@@ -4,17 +4,16 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from pallas_kernels.cards import Card
-
-Way = TypeVar("Way")
 
 THREADS = 128
 # Copying one result takes about as long as this many terms.
 COPY = 30
 # Registers a thread may spend on its sums and on operands that stay put; the rest of its 255 hold what a step loads.
-_RESIDENT_REGISTERS = 128
+_RESIDENT_REGISTERS, _LOADED_REGISTERS = 128, 56
+# The most instructions of a thread in one step, and in one turn of the inner loop.
+_STEP, _TURN = 400, 1300
 # Roughly what a term costs, what a load costs, and the wait that one warp alone cannot hide, in issue slots.
 _TERM, _LOAD, _LATENCY = 3, 3, 100
 # The elements that reach a multiprocessor from the L2 cache in one issue slot.
@@ -54,47 +53,67 @@ class Tile:
         return -(-rows // self.shape[0])
 
 
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """What a kernel asks of its tile.
+
+    Attributes:
+        instructions: of one term.
+        resident: tiles that stay in registers: sums, and operands that do not change along the summed axis.
+        row_loads, column_loads: the vectors that each step loads.
+        across_lanes: whether each lane along the rows writes a result of its own, so that few such lanes are better.
+    """
+
+    instructions: int
+    resident: int
+    row_loads: int
+    column_loads: int
+    across_lanes: bool = False
+
+
 @functools.cache
-def _candidates() -> list[Tile]:
+def _candidates(across_lanes: bool) -> list[Tile]:
     narrow = [Tile(1, 1, rows, columns) for rows in (1, 2, 4, 8) for columns in (1, 2, 3)]
     shapes = itertools.product((8, 4, 2, 1), (1, 2, 3, 4, 5, 6, 7, 8), (4, 8, 12, 16, 20))
-    return [Tile(lanes, 4, rows, columns) for lanes, rows, columns in shapes] + narrow
+    wide = itertools.product((32, 16) if across_lanes else (), (2, 4, 6, 8, 12, 16), range(1, 9))
+    return [Tile(lanes, 4, *shape) for lanes, *shape in shapes] + [Tile(n, 1, *shape) for n, *shape in wide] + narrow
+
+
+def _fits(tile: Tile, needs: Needs) -> bool:
+    """A long term has many values alive at once, and enough work to hide its loads in a small tile."""
+    entries = tile.thread_rows * tile.thread_columns
+    loaded = needs.row_loads * tile.thread_rows + needs.column_loads * tile.thread_columns
+    roomy = entries * needs.resident <= _RESIDENT_REGISTERS and loaded <= _LOADED_REGISTERS
+    return entries == 1 or (roomy and entries * needs.instructions <= max(_STEP, 4 * needs.instructions))
 
 
 def choose[Way](
-    card: Card,
-    ways: Sequence[Way],
-    work: Callable[[Tile, Way], tuple[int, float]],
-    columns: int,
-    *,
-    resident: int,
-    loads: tuple[int, int],
+    card: Card, ways: Sequence[Way], work: Callable[[Tile, Way], tuple[int, float]], columns: int, needs: Needs
 ) -> tuple[Tile, Way]:
     """The tile, and the way to lay out its rows, that should finish first.
 
     Args:
         work: the blocks needed for each tile of columns, and the time that copies add, as a share of the kernel's.
-        resident: tiles that stay in registers: sums, and operands that do not change along the summed axis.
-        loads: the row vectors and the column vectors that each step loads.
     """
 
     def cost(choice: tuple[Tile, Way]) -> float:
         tile, (blocks, copying) = choice[0], work(*choice)
-        step: float = _TERM * tile.thread_rows * tile.thread_columns
-        step += _LOAD * (loads[0] * tile.thread_rows + loads[1] * tile.thread_columns / tile.vector)
-        step += (loads[0] * tile.shape[0] + loads[1] * tile.shape[1]) / _ELEMENTS_A_SLOT
+        step: float = max(needs.instructions, _TERM) * tile.thread_rows * tile.thread_columns
+        step += _LOAD * (needs.row_loads * tile.thread_rows + needs.column_loads * tile.thread_columns / tile.vector)
+        step += (needs.row_loads * tile.shape[0] + needs.column_loads * tile.shape[1]) / _ELEMENTS_A_SLOT
         blocks_each = -(-blocks * tile.column_tiles(columns) // card.multiprocessors)
-        return max(blocks_each * step, step + _LATENCY) * (1 + copying)
+        return max(blocks_each * step, step + _LATENCY) * (1 + copying) * (1 + needs.across_lanes * tile.row_lanes / 32)
 
-    fitting = [t for t in _candidates() if t.thread_rows * t.thread_columns * resident <= _RESIDENT_REGISTERS]
-    fitting = [t for t in fitting if t.shape[1] < 2 * columns]  # Operands are padded to a tile's width.
+    # Operands are padded to a tile's width.
+    fitting = [t for t in _candidates(needs.across_lanes) if _fits(t, needs) and t.shape[1] < 2 * columns]
     return min(itertools.product(fitting, ways), key=cost)
 
 
-def unroll(tile: Tile, steps: int) -> int:
-    """Steps in one turn of the inner loop: enough to have several loads in flight, and a divisor of `steps`."""
-    most = 4 if tile.thread_rows * tile.thread_columns > 32 else 8
-    return next(n for n in range(most, 0, -1) if steps % n == 0)
+def unroll(tile: Tile, steps: int, instructions: int) -> int:
+    """Steps in one turn of the inner loop: enough to have several loads in flight, best a divisor of `steps`."""
+    entries = tile.thread_rows * tile.thread_columns
+    most = max(1, min(4 if entries > 32 else 8, _TURN // (entries * instructions), steps))
+    return next((n for n in range(most, most // 2, -1) if steps % n == 0), most)
 
 
 def segments(length: int) -> tuple[int, int]:

@@ -28,7 +28,7 @@ def _innermost_loop(listing):
             code.append(instruction[1])
             if (jump := re.search(r"BRA.*`\((\S+)\)", line)) and jump[1] in labels:
                 loops.append(code[labels[jump[1]] :])
-    return collections.Counter(min((loop for loop in loops if "FADD" in loop), key=len, default=code))
+    return collections.Counter(min((loop for loop in loops if loop.count("FADD") > 3), key=len, default=code))
 
 
 def compiled_kernels(fn, *args, target="h100"):
@@ -45,6 +45,11 @@ def compiled_kernels(fn, *args, target="h100"):
                 int(re.search(rf"(\d+) {what}", report)[1]) for what in ("registers", "bytes spill stores")
             )
             kernels.append(
-                Kernel(re.search(r"sum_onto_[a-z]+", report)[0], registers, spilled, _innermost_loop(path.read_text()))
+                Kernel(
+                    re.search(r"sum_onto_[a-z]+|fold_positions|scatter(_at)?|pull_back", report)[0],
+                    registers,
+                    spilled,
+                    _innermost_loop(path.read_text()),
+                )
             )
     return compiled, kernels

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax._src.config import pallas_tpu_interpret_mode_context_manager as _interpret_mode
 
 from memconv import _checks
-from memconv._contraction.backends import cpu, pallas, xla
+from memconv._contraction.backends import cpu, pallas, unrolled, xla
 from memconv._contraction.derivatives import finite_or_zero
 from memconv._contraction.formula import Formula
 from memconv._contraction.simplify import run_simplified
-from memconv._contraction.sums import Counts, Fold, Operands, State, Sum, summing_dtype
+from memconv._contraction.sums import Counts, Fold, Operands, Pullback, State, Sum, summing_dtype
 from pallas_kernels.cards import Card, current_card, why_unsupported
 
 Implementation = Literal["auto", "pallas", "xla", "reference"]
@@ -45,6 +45,8 @@ class Backend:
         chosen = self._chosen(platform, job, operands)
         if any(a.size == 0 for a in operands.flat):
             return [jnp.zeros(job.shape(operands), dtype) for dtype in job.dtypes]
+        if platform != "cpu" and self.implementation != "pallas" and unrolled.suits(job, operands):
+            chosen = unrolled
         run = functools.partial(run_simplified, chosen.run)
         if job.combine != "logsumexp":
             return run(job, operands)
@@ -65,6 +67,16 @@ class Backend:
             return fold.empty((0, operands.kernels[0].shape[-1]), rate.dtype)
         return chosen.fold(fold, job, operands, valid, rate)
 
+    def special(self, name: str, platform: str, job: Sum, pullback: Pullback, operands: Operands, *more: Any) -> Any:
+        """The gradients that `pullback` describes, or None if the back end for `platform` has no method `name`.
+
+        "pull_back" takes the valid positions of each example, and "pull_back_at" where one window of each filter
+        starts. Both then take the further arguments of `pullback.cotangent`.
+        """
+        job, operands = _with_padding_marked(job, operands)
+        method = getattr(self._chosen(platform, job, operands), name, None)
+        return method(job, pullback, operands, *more) if method and operands.inputs[0].size else None
+
     def _chosen(self, platform: str, job: Sum, operands: Operands) -> Any:
         """What has this platform's `run` and `fold`."""
         if self.implementation == "pallas" or (self.implementation == "auto" and platform == "cuda"):
@@ -76,7 +88,7 @@ class Backend:
                 )
             if reason and self.implementation == "pallas":
                 raise _cannot_run(reason)
-            if not reason and (self.implementation == "pallas" or pallas.suits(job, operands)):
+            if not reason:
                 return pallas.Kernels(self.card, self.interpret)
         if platform == "cpu" and cpu.suits(job):
             return cpu

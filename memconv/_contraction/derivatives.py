@@ -17,7 +17,7 @@ Arrays = Sequence[jax.Array]
 Contract = Callable[[Sum, Operands], list[jax.Array]]
 
 
-def _replaced(values: Sequence[Any], where: Sequence[bool], new: Sequence[Any]) -> list[Any]:
+def replaced(values: Sequence[Any], where: Sequence[bool], new: Sequence[Any]) -> list[Any]:
     rest = iter(new)
     return [next(rest) if chosen else value for value, chosen in zip(values, where, strict=True)]
 
@@ -45,7 +45,7 @@ def jvp(contract: Contract, job: Sum, operands: Operands, tangents: Operands) ->
         changes = [a for group, count in zip(groups, counts, strict=False) for a in group[count:]]
 
         def of_moving(*values: jax.Array) -> Arrays:
-            return job.term(*Operands.of(_replaced(primals, moving, values), counts), groups[3])
+            return job.term(*Operands.of(replaced(primals, moving, values), counts), groups[3])
 
         # `jax.jvp` would leave steps that give a value and its tangent at once, which cannot be transposed.
         values, linear = jax.linearize(of_moving, *itertools.compress(primals, moving))
@@ -101,4 +101,4 @@ def transpose(contract: Contract, job: Sum, operands: Operands, cotangents: Arra
             results, given = lax.optimization_barrier((results, given))
             part = Sum(lambda *groups, onto=onto: transposed(onto, *groups), onto, job.window, dtypes, exact=job.exact)
             results[onto] = contract(part, Operands(*given))
-    return _replaced([None] * len(linear.flat), linear.flat, list(itertools.chain(*results)))
+    return replaced([None] * len(linear.flat), linear.flat, list(itertools.chain(*results)))

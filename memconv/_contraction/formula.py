@@ -16,7 +16,8 @@ from memconv._jaxprs import Graph, Step
 # Calls that only wrap other operations, and operations that leave a value as it is.
 CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 COPIES = ("copy", "name", "stop_gradient", "optimization_barrier", "pvary", "stage")
-_SHAPING = ("broadcast_in_dim", "reshape", "squeeze")
+# On one entry, these change its shape alone.
+_SHAPING = ("broadcast_in_dim", "reshape", "squeeze", "reduce_sum")
 _PRODUCTS = ("mul", "div", "integer_pow", "square")
 
 Rewrites = Mapping[str, Callable[..., Any]]

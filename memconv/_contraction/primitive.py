@@ -55,9 +55,11 @@ def register(primitive: Primitive, run: Callable[..., Sequence[jax.Array]]) -> N
         return jax.jit(functools.partial(primitive.bind, **params))
 
     @primitive.def_impl
-    def run_eagerly(*flat: jax.Array, job: Sum, counts: Counts, **params: Any) -> list[jax.Array]:
-        with jax.disable_jit(False):  # A formula is known again, however often its term is traced.
-            return compiled(job=with_formula(job, counts), counts=counts, **params)(*flat)
+    def run_eagerly(*flat: jax.Array, **params: Any) -> list[jax.Array]:
+        if "job" in params:  # A formula is known again, however often its term is traced.
+            params["job"] = with_formula(params["job"], params["counts"])
+        with jax.disable_jit(False):
+            return compiled(**params)(*flat)
 
     mlir.register_lowering(primitive, functools.partial(lower, "other"))
     for platform in ("cpu", "cuda"):

@@ -123,6 +123,12 @@ def _of_products(formula: Formula, products: Sequence[_Product]) -> Formula:
     return Formula.of(results, formula.dtypes)
 
 
+def factored(formula: Formula) -> tuple[Formula, list[float]]:
+    """A cheaper formula, and the constant by which to multiply each of its results."""
+    products = _products(formula)
+    return _of_products(formula, [_Product(1, p.factors) for p in products]), [p.coefficient for p in products]
+
+
 def hoisted(job: Sum, operands: Operands, group: int) -> tuple[Sum, Operands]:
     """The same sum, with all that depends on the operands of `group` alone computed first, as their new operands."""
     formula: Formula = job.term
@@ -157,13 +163,21 @@ def hoisted(job: Sum, operands: Operands, group: int) -> tuple[Sum, Operands]:
 def zero_without_outputs(formula: Formula) -> Formula:
     """`formula`, which is linear in some outputs, made exactly 0 where they all are, even if its slope is infinite."""
     used = [op.place[1] for op in formula.ops if op.name == "operand" and op.place[0] == OUTPUTS]
-    finite = all(op.name in _FINITE or dict(op.params).get("y", 0) > 0 for op in formula.ops)
-    if finite or not used:
+    ops = formula.ops
+    risky = {i for i, op in enumerate(ops) if op.name not in _FINITE and dict(op.params).get("y", 0) <= 0}
+    if not risky or not used:
         return formula
+    # Guarding what depends on the outputs alone costs nothing for each term.
+    places = risky if all(ops[i].groups == {OUTPUTS} for i in risky) else set(formula.results)
 
     def guarded(*groups: Arrays) -> list[jax.Array]:
         real = functools.reduce(lax.bitwise_or, (groups[OUTPUTS][i] != 0 for i in used))
-        return [jnp.where(real, value, 0) for value in formula(*groups)]
+
+        def guard(index: int, *args: jax.Array) -> jax.Array | None:
+            return jnp.where(real, ops[index].apply(*args), 0) if index in places and args else None
+
+        values = formula.values(groups, guard)
+        return [values[i] for i in formula.results]
 
     return Formula.of(guarded, formula.dtypes)
 

@@ -117,6 +117,21 @@ class Fold:
         return jax.lax.reduce((*states, rates), start, merge, (axis,))[:-1]
 
 
+@dataclasses.dataclass(frozen=True)
+class Pullback:
+    """The gradients of Σ h(sum) over each example's positions, for the `Sum` of a `Fold`.
+
+    Attributes:
+        cotangent: h′, from a sum before its root and from values that are given for each example and filter.
+        term: a `Formula` of the sum's operands, with that cotangent after the third group. Its results are summed.
+        counts: how many of them go onto the inputs, onto the third group and onto the kernels, in that order.
+    """
+
+    cotangent: Callable[..., jax.Array]
+    term: Any
+    counts: tuple[int, int, int]
+
+
 def summing_dtype(*arrays: Any) -> jnp.dtype:
     """float32, or the widest type among the arrays if that is wider."""
     return max((jnp.dtype(jnp.float32), *(a.dtype for a in jax.tree.leaves(arrays))), key=_precision)

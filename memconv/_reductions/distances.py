@@ -14,7 +14,7 @@ from memconv._contraction.backend import Backend
 from memconv._contraction.convolve import Convolution
 from memconv._contraction.folding import fold_positions
 from memconv._contraction.metrics import root
-from memconv._contraction.sums import Fold, Operands, State, summing_dtype
+from memconv._contraction.sums import Fold, Operands, State, Sum, summing_dtype
 from memconv._patches import patches
 from memconv._reductions.normalization import standardized, window_statistics, z_normalized
 from memconv._window import Window
@@ -57,7 +57,7 @@ class Distance:
             return kernel
         return z_normalized(kernel.reshape(-1, *kernel.shape[-2:]), 0).reshape(kernel.shape)
 
-    def _finish(self, sums: jax.Array) -> jax.Array:
+    def finish(self, sums: jax.Array) -> jax.Array:
         return root(sums) if self.rooted else sums
 
     def _normalizing_term(self, x: jax.Array, t: jax.Array, *statistics: jax.Array) -> jax.Array:
@@ -80,7 +80,7 @@ class Distance:
             each, filters = channels_as_groups(window, filters)
             layer = Convolution(self._normalizing_term, each, self.backend, summing_dtype(x, filters))
             sums = by_channel(layer(x, filters, outputs=statistics), window.groups, channels).sum(-2)
-            return self._finish(sums).astype(dtype)
+            return self.finish(sums).astype(dtype)
         return Convolution(self.term, window, self.backend, dtype, rooted=self.rooted)(x, filters)
 
     def in_blocks(
@@ -109,6 +109,13 @@ class Distance:
             width = max(width, x.shape[-1] * window.taps) if self._writes_windows(window) else 4 * filters[0].size
         return map_windows(block, window, x, counts, each, _BLOCK // width)
 
+    def job(self, window: Window, x: jax.Array, filters: jax.Array) -> tuple[Sum, Operands]:
+        """The distances as a `Fold` takes them."""
+        operands = Operands((x,), (filters,), window_statistics(x, window, self.backend) if self.normalize else ())
+        term = self._normalizing_term if self.normalize else self.term
+        layer = Convolution(term, window, self.backend, summing_dtype(x, filters), rooted=self.rooted)
+        return layer.job(operands), operands
+
     def fold(
         self, fold: Fold, window: Window, x: jax.Array, filters: jax.Array, counts: jax.Array, rate: Any = 0
     ) -> State:
@@ -119,12 +126,10 @@ class Distance:
             lifted = fold.lift(distances, lax.broadcasted_iota(jnp.int32, distances.shape, 2))
             states = tuple(jnp.where(valid, *pair)[:, 0] for pair in zip(lifted, fold.start, strict=True))
             return fold.reduce(lax.stop_gradient(jnp.asarray(rate, dtype)), states, 1)
-        operands = Operands((x,), (filters,), window_statistics(x, window, self.backend) if self.normalize else ())
-        term = self._normalizing_term if self.normalize else self.term
-        job = Convolution(term, window, self.backend, dtype, rooted=self.rooted).job(operands)
+        job, operands = self.job(window, x, filters)
         return fold_positions(fold, job, operands, counts * math.prod(window.output_shape[1:]), rate, self.backend)
 
     def between(self, windows: jax.Array, filters: jax.Array) -> jax.Array:
         """The distance from each filter to its own window; both end in `(taps, C, F)`."""
         windows = z_normalized(windows, 1) if self.normalize else windows
-        return self._finish(self.term(windows, filters.astype(windows.dtype)).sum((1, 2)))
+        return self.finish(self.term(windows, filters.astype(windows.dtype)).sum((1, 2)))

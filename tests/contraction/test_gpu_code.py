@@ -33,8 +33,9 @@ def kernels_lowered(platform="cuda", card=None, args=SMALL, **options):
     [
         ("cuda", None, 3),
         ("cuda", "NVIDIA A100-SXM4-40GB", 3),
-        ("cuda", "Tesla T4", 0),
-        ("cuda", "NVIDIA GeForce RTX 5090", 0),
+        ("cuda", "Tesla T4", 3),
+        ("cuda", "NVIDIA GeForce RTX 5090", 3),
+        ("cuda", "Tesla V100-SXM2-16GB", 0),
         ("cpu", None, 0),
         ("tpu", None, 0),
         ("rocm", None, 0),
@@ -52,8 +53,8 @@ def test_xla_and_float64_use_no_kernel():
 
 @needs_mosaic
 def test_pallas_by_name_says_why_it_cannot_run():
-    with pytest.raises(ValueError, match="Tesla T4"):
-        kernels_lowered(card="Tesla T4", implementation="pallas")
+    with pytest.raises(ValueError, match="Tesla V100"):
+        kernels_lowered(card="Tesla V100", implementation="pallas")
     with pytest.raises(ValueError, match="compiled for a CPU"):
         kernels_lowered("cpu", implementation="pallas")
     with jax.enable_x64(), pytest.raises(ValueError, match="float64"):

@@ -1,44 +1,47 @@
-"""The Pallas back end: hands a windowed sum to `pallas_kernels`."""
+"""The Pallas back end: hands windowed sums to `pallas_kernels`.
 
+Importing Mosaic takes a second, which a CPU never needs, so the kernels are imported where they are called.
+"""
+
+import contextlib
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from memconv._contraction.blocks import in_blocks
 from memconv._contraction.formula import Formula
 from memconv._contraction.rewrites import REWRITES
 from memconv._contraction.simplify import hoisted, zero_without_outputs
-from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum, summing_dtype
+from memconv._contraction.sums import INPUTS, OUTPUTS, Fold, Operands, Pullback, State, Sum
 from pallas_kernels.cards import Card, announced
 from pallas_kernels.geometry import Geometry
+from pallas_kernels.work import Work
 
-# The kernels copy the operand that their taps slide over. In elements, a block's copy may be twice the input,
-# within these bounds; and nothing in a block may outgrow the kernels' 32-bit indices.
-_SMALLEST_COPY, _LARGEST_COPY, _LARGEST_ARRAY = 2**21, 2**25, 2**29
-_FEWEST_COLUMNS = 4
-_NATIVE = frozenset(
-    """abs add and bitcast_convert_type convert_element_type cos div eq exp exp2 ge gt le log lt max min mul ne neg not
-    or round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sin sqrt sub tanh
-    xor""".split()  # noqa: SIM905
-)
+# The kernels copy the operand that their taps slide over. In elements, a block's copy may be twice the input or this
+# small size; and nothing in a block may outgrow the kernels' 32-bit indices.
+_SMALLEST_COPY, _LARGEST_ARRAY = 2**21, 2**30
+# A gradient onto fewer channels, or onto fewer entries of each filter, would leave its tiles empty.
+_FEWEST_CHANNELS, _FEWEST_ENTRIES = 6, 17
 
-
-def suits(job: Sum, operands: Operands) -> bool:
-    """Whether the kernels should beat XLA's reductions. A gradient with only a few columns leaves their tiles empty."""
-    channels, features = operands.kernels[0].shape[-2:]
-    return (job.combine == "sum" and job.onto == OUTPUTS) or (
-        channels if job.onto == INPUTS else features // job.window.groups
-    ) >= _FEWEST_COLUMNS
+# What Mosaic lowers, with about the instructions that it takes if not one.
+_NATIVE = dict.fromkeys(("add", "and", "convert_element_type", "eq", "ge", "gt", "le", "lt", "max", "min", "mul"), 1)
+_NATIVE |= dict.fromkeys(("ne", "not", "or", "select_n", "shift_left", "shift_right_arithmetic", "sub", "xor"), 1)
+_NATIVE |= {"shift_right_logical": 1, "abs": 0, "bitcast_convert_type": 0, "neg": 0, "round": 4, "div": 10}
+_NATIVE |= {"exp": 4, "exp2": 4, "log": 4, "rsqrt": 4, "sqrt": 4, "cos": 40, "sin": 40}
 
 
 def why_not(term: Formula) -> str | None:
     """Why the kernels cannot compute `term`, or None if they can."""
     op = term.missing(_NATIVE, REWRITES)
     return f"the kernels have no {op.name}, which the term uses at {op.source}" if op else None
+
+
+def _native(fn: Callable[..., Any], *dtypes: Sequence[Any]) -> Formula:
+    return Formula.of(fn, dtypes).rewritten(_NATIVE, REWRITES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,17 +51,76 @@ class Kernels:
 
     def run(self, job: Sum, operands: Operands) -> Sequence[jax.Array]:
         x, features = operands.inputs[0], operands.kernels[0].shape[-1]
-        channels = x.shape[-1] * math.prod(job.window.strides)
-        padded = x.shape[0] * math.prod(job.window.padded_shape) * x.shape[-1]
-        copy = min(max(2 * padded, _SMALLEST_COPY), _LARGEST_COPY)
-        copied = features if job.onto == INPUTS else x.shape[-1]
-        positions = min(copy // copied, _LARGEST_ARRAY // max(channels, features))
+        positions = _LARGEST_ARRAY // max(x.shape[-1] * math.prod(job.window.strides), features)
+        if job.onto == INPUTS and not _scatters(job, operands):
+            copy = 2 * len(x) * math.prod(job.window.padded_shape) * x.shape[-1]
+            positions = min(positions, max(copy, _SMALLEST_COPY) // features)
         return self._call(lambda operands: list(in_blocks(self._run_block, job, operands, positions)), operands)
 
-    def fold(self, *args: Any) -> Any:
-        from memconv._contraction.backends.xla import Xla
+    def _run_block(self, job: Sum, operands: Operands) -> Sequence[jax.Array]:
+        from pallas_kernels import kernel_sums, position_sums, scattering
 
-        return Xla(True).fold(*args)
+        dtypes, count = (jnp.float32,) if job.rooted else job.dtypes, len(job.dtypes)
+        with self._tracing():
+            if job.onto == OUTPUTS:
+                return job.finished(position_sums.sum_onto_outputs(self._work(job), *operands, dtypes))
+            if _scatters(job, operands):
+                counts = (count, 0, 0) if job.onto == INPUTS else (0, 0, count)
+                return job.finished(scattering.scatter(self._work(job), *operands, counts))
+            job, operands = hoisted(job, operands, OUTPUTS)
+            launch = position_sums.sum_onto_inputs if job.onto == INPUTS else kernel_sums.sum_onto_kernels
+            return launch(self._work(job), *operands, dtypes)
+
+    def fold(self, fold: Fold, job: Sum, operands: Operands, valid: jax.Array, rate: jax.Array) -> State:
+        from pallas_kernels import folding
+
+        def appended(rate: State, state: State, found: State) -> State:
+            return fold.append(rate[0], state, fold.lift(job.finished(found[:1])[0], found[1]))
+
+        def states(operands: Operands, valid: jax.Array, rate: jax.Array) -> State:
+            with self._tracing():
+                append = _native(appended, [rate.dtype], fold.dtypes(rate.dtype), [rate.dtype, jnp.int32])
+                return tuple(folding.fold_positions(self._work(job), *operands, valid, rate, fold.start, append))
+
+        return fold.reduce(rate, self._call(states, operands, valid, rate), 1)
+
+    def pull_back(self, job: Sum, pullback: Pullback, operands: Operands, valid: jax.Array, each: State) -> Any:
+        from pallas_kernels import scattering
+
+        def gradients(operands: Operands, valid: jax.Array, each: State) -> list[jax.Array]:
+            with self._tracing():
+                works = self._work(job), self._work(dataclasses.replace(job, term=pullback.term, onto=INPUTS))
+                cotangent = _native(lambda values: [pullback.cotangent(*values)], [jnp.float32] * (1 + len(each)))
+                return scattering.pull_back(*works, *operands, valid, cotangent, each, pullback.counts)
+
+        return self._call(gradients, operands, valid, each)
+
+    def pull_back_at(self, job: Sum, pullback: Pullback, operands: Operands, starts: jax.Array, each: State) -> Any:
+        from pallas_kernels import scattering
+
+        def gradients(x: jax.Array, kernel: jax.Array, starts: jax.Array, each: State) -> list[jax.Array]:
+            with self._tracing():
+                work = self._work(dataclasses.replace(job, term=pullback.term))
+                return scattering.scatter_at(work, x, kernel, starts, pullback.cotangent(*each), pullback.counts)
+
+        return (
+            self._call(gradients, *operands.flat, starts, each) if operands.inputs[0].size <= _LARGEST_ARRAY else None
+        )
+
+    def _work(self, job: Sum) -> Work:
+        w, term = job.window, job.term if job.onto == OUTPUTS else zero_without_outputs(job.term)
+        term = term.rewritten(_NATIVE, REWRITES)
+        # The card's own sine is right near 0 alone, and an exact term must be computed alike in every kernel.
+        approximate = not job.exact and not {"sin", "cos"} & {op.name for op in term.ops}
+        term = term.unfused if job.exact else term
+        instructions = sum(_NATIVE.get(op.name, 0) for op in term.ops if len(op.groups) > 1 or op.groups == {INPUTS})
+        geometry = Geometry(w.shape, w.input_shape, w.output_shape, w.strides, w.dilation, w.low_pads, w.groups)
+        return Work(term, max(instructions, 1), geometry, self.card, self.interpret, job.combine, approximate)
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        with jax.enable_x64(False), announced(self.card):
+            yield
 
     def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
         if not self.interpret:
@@ -66,18 +128,12 @@ class Kernels:
         # The interpreter has side effects, which jax.checkpoint and shard_map refuse. A callback keeps them to itself.
         return jax.pure_callback(jitted := jax.jit(fn), jitted.eval_shape(*args), *args)
 
-    def _run_block(self, job: Sum, operands: Operands) -> Sequence[jax.Array]:
-        from pallas_kernels import kernel_sums, position_sums  # Importing Mosaic takes a second. A CPU never needs it.
 
-        launch: Any = {
-            INPUTS: position_sums.sum_onto_inputs,
-            KERNELS: kernel_sums.sum_onto_kernels,
-            OUTPUTS: functools.partial(position_sums.sum_onto_outputs, combine=job.combine),
-        }[job.onto]
-        w, dtypes = job.window, (summing_dtype(operands),) if job.rooted else job.dtypes
-        geometry = Geometry(w.shape, w.input_shape, w.output_shape, w.strides, w.dilation, w.low_pads, w.groups)
-        with jax.enable_x64(False), announced(self.card):
-            job, operands = hoisted(job, operands, OUTPUTS)
-            term = (job.term if job.onto == OUTPUTS else zero_without_outputs(job.term)).rewritten(_NATIVE, REWRITES)
-            term = term.unfused if job.exact else term
-            return job.finished(launch(term, *operands, geometry, dtypes, self.card, self.interpret))
+def _scatters(job: Sum, operands: Operands) -> bool:
+    """Whether a gradient is better taken from each tile of the outputs. That reads them once, and copies none."""
+    *window, channels, features = operands.kernels[0].shape
+    if features // job.window.groups < 4 * channels:
+        return False
+    if job.onto == INPUTS:
+        return channels < _FEWEST_CHANNELS
+    return math.prod(window) * channels < _FEWEST_ENTRIES and len(operands.outputs) > 1

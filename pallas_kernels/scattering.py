@@ -1,0 +1,167 @@
+"""Gradients that are taken tile by tile of the outputs, and added to memory atomically, so in no fixed order.
+
+This suits few channels, which would leave the other kernels' tiles empty, and cotangents that exist only in registers.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import addressing, skeleton, tiles
+from pallas_kernels.correlation import Correlation, Place, Walked
+from pallas_kernels.folding import counted_rows
+from pallas_kernels.geometry import fitted, in_groups, offset_of, pitches
+from pallas_kernels.position_sums import Forward
+from pallas_kernels.skeleton import Ref
+from pallas_kernels.work import Arrays, Work
+
+# How many of a term's values are summed onto the inputs, onto the statistics and onto the kernels, in that order.
+Counts = tuple[int, int, int]
+
+_ENTRIES_A_BLOCK = 16
+
+
+def scatter(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, counts: Counts) -> list[jax.Array]:
+    """The sums of a term that is 0 where all its outputs are. Each output is read once."""
+    layer = Forward(work.geometry, inputs, kernels)
+    plan = layer.plan(
+        work, tiles.Needs(work.instructions, len(outputs) + 1, len(inputs), len(kernels), across_lanes=True)
+    )
+
+    def cotangents(_: Walked, place: Place, row_tile: jax.Array, refs: Sequence[Ref]) -> Any:
+        resident = [skeleton.load_tile(plan.tile, ref.at[plan.here(0, place)]) for ref in refs]
+        return resident, skeleton.is_new(plan.tile, place.rows, row_tile, 0)
+
+    fixed = [plan.cut(in_groups(a, plan.groups)[None]) for a in outputs]
+    return _scattered("scatter", work.term, layer, plan, (), cotangents, fixed, counts)
+
+
+def pull_back(
+    work: Work,
+    gradients: Work,
+    inputs: Arrays,
+    kernels: Arrays,
+    statistics: Arrays,
+    valid: jax.Array,
+    cotangent: Callable[[Arrays], Arrays],
+    each: Arrays,
+    counts: Counts,
+) -> list[jax.Array]:
+    """The gradients of a reduction over each example's first `valid` positions, whose sums are computed again.
+
+    Args:
+        work: the sum, whose third group of operands are the `statistics`, `(N, *positions, C)`.
+        gradients: a term whose third group is the statistics, and then the sum's cotangent.
+        cotangent: from a sum and the values of `each`, which are `(N, F)`, to that cotangent.
+    """
+    layer, batch = Forward(work.geometry, inputs, kernels), len(valid)
+    needs = tiles.Needs(gradients.instructions, 2, len(inputs) + len(statistics), len(kernels), across_lanes=True)
+    plan = layer.plan(work, needs, by_example=True)
+
+    def cotangents(walked: Walked, place: Place, row_tile: jax.Array, refs: Any) -> Any:
+        valid_gmem, positions_gmem, each_gmem = refs
+        example, sums = lax.div(place.run, plan.runs.count // batch), plan.sums(walked, place)
+        values = [skeleton.load_vector(plan.tile, ref.at[example, place.group, place.columns], 1) for ref in each_gmem]
+        return cotangent([sums, *values]), counted_rows(plan, positions_gmem, place, row_tile) < valid_gmem[example]
+
+    each = [fitted(in_groups(a, plan.groups), (batch, plan.groups, plan.padded_columns)) for a in each]
+    return _scattered(
+        "pull_back", gradients.term, layer, plan, statistics, cotangents, [valid, plan.positions(), each], counts
+    )
+
+
+def _scattered(
+    name: str,
+    term: Callable[..., Arrays],
+    layer: Forward,
+    plan: Correlation,
+    statistics: Arrays,
+    cotangents: Callable[..., tuple[Arrays, jax.Array]],
+    more: Any,
+    counts: Counts,
+) -> list[jax.Array]:
+    """`cotangents(walked, place, row tile, refs of more)` gives the last operands, and which of their rows count."""
+    work, tile, walked = plan.work, plan.tile, layer.walked(plan, statistics)
+    moving, along_rows = len(walked.moving), counts[0] + counts[1]
+
+    def body(block: Arrays, walked: Walked, more: Any, totals: Sequence[Ref]) -> None:
+        run, row_tile, group, column_tile = block
+        place = plan.place(group, run, row_tile, column_tile)
+        resident, counted = cotangents(walked, place, row_tile, more)
+        counted &= skeleton.is_new(tile, place.columns, column_tile, 1, plan.columns)
+        resident = [jnp.where(counted, a, 0) for a in resident]
+        targets = Walked(walked.offsets, totals[: counts[0]], totals[counts[0] : along_rows], totals[along_rows:])
+        sources, sinks = plan.line(walked, place), plan.line(targets, place)
+
+        def line(i: jax.Array) -> Callable[[jax.Array, None], None]:
+            source, sink = sources(i), sinks(i)
+
+            def step(j: jax.Array, _: None) -> None:
+                rows, columns = skeleton.load_vectors(tile, source(j))
+                values = term(rows[:moving], columns, [*rows[moving:], *resident])
+                for ref, value in zip(sink(j)[0], values[:along_rows], strict=True):
+                    addressing.add_row_sums(work, tile, ref, value)
+                for ref, value in zip(sink(j)[1], values[along_rows:], strict=True):
+                    addressing.add_column_sums(work, tile, ref, value)
+
+            return step
+
+        skeleton.walk((0, plan.lines), plan.steps, 1, line, None)
+
+    # Each lane along the rows has a copy of a kernel's gradient.
+    totals = [jnp.zeros(walked.moving[0].shape, jnp.float32)] * along_rows
+    totals += [jnp.zeros((tile.row_lanes, *walked.kernels[0].shape), jnp.float32)] * counts[2]
+    grid = (plan.runs.count, plan.row_tiles, plan.groups, plan.column_tiles)
+    totals = skeleton.launch(name, work, body, grid, [walked, more], totals)
+
+    def restored(arrange: Callable[[jax.Array], jax.Array], like: jax.Array, total: jax.Array) -> jax.Array:
+        return jax.linear_transpose(arrange, jax.ShapeDtypeStruct(like.shape, jnp.float32))(total)[0]
+
+    return [
+        *(restored(lambda a: plan.flat(layer.moving(a)), layer.inputs[0], a) for a in totals[: counts[0]]),
+        *(restored(lambda a: plan.flat(layer.still(a)), statistics[0], a) for a in totals[counts[0] : along_rows]),
+        *(restored(lambda a: plan.by_line(layer.by_tap(a)), layer.kernels[0], a.sum(0)) for a in totals[along_rows:]),
+    ]
+
+
+def scatter_at(
+    work: Work, x: jax.Array, kernel: jax.Array, starts: jax.Array, cotangent: jax.Array, counts: Counts
+) -> list[jax.Array]:
+    """The sums of a term over one window for each example and filter.
+
+    `starts` and `cotangent` are `(N, F)`. The former says where each window's first channel lies in the flattened `x`.
+    """
+    geometry, (batch, features), channels = work.geometry, starts.shape, kernel.shape[-2]
+    entries, tile = kernel.size // features, tiles.Tile(32, 1, min(-(-batch // 4), 4), 1)
+    grid = tile.row_tiles(batch), tile.column_tiles(features), -(-entries // _ENTRIES_A_BLOCK)
+    shape = grid[0] * tile.shape[0], grid[1] * tile.shape[1]
+    steps = [pitch * d for pitch, d in zip(pitches(x.shape)[1:], geometry.dilation, strict=False)]
+
+    def body(block: Arrays, kernel_gmem: Ref, tiles_gmem: Sequence[Ref], refs: Sequence[Ref]) -> None:
+        x_gmem, *totals = refs
+        rows, columns = (skeleton.span(*span) for span in zip(block, tile.shape, shape, strict=False))
+        first, g = (skeleton.load_tile(tile, ref.at[rows, columns]) for ref in tiles_gmem)
+
+        def step(k: jax.Array, _: None) -> None:
+            index = first + offset_of(k, (*geometry.window, channels), (*steps, 1))
+            operands = (
+                addressing.gather(work, tile, x_gmem, index),
+                skeleton.load_vector(tile, kernel_gmem.at[k, columns], 1),
+            )
+            values = [jnp.where(g != 0, value, 0) for value in work.term(operands[:1], operands[1:], [g])]
+            if counts[0]:
+                addressing.add_at(work, tile, totals[0], index, values[0])
+            if counts[2]:
+                addressing.add_column_sums(work, tile, totals[-1].at[:, k, columns], values[-1])
+
+        lax.fori_loop(*skeleton.share_of(entries, block[2], grid[2]), step, None)
+
+    kernels = fitted(kernel.reshape(entries, features), (entries, shape[1]))
+    totals = [jnp.zeros(x.size, jnp.float32)] * counts[0] + [jnp.zeros((4, *kernels.shape), jnp.float32)] * counts[2]
+    # Pallas takes any array that Mosaic's own operations touch to be written, so x travels with the results.
+    operands, flat = [kernels, [fitted(starts, shape), fitted(cotangent, shape)]], x.ravel().astype(jnp.float32)
+    _, *totals = skeleton.launch("scatter_at", work, body, grid, operands, [flat, *totals])
+    return [a.reshape(x.shape) if a.ndim == 1 else a.sum(0)[:, :features].reshape(kernel.shape) for a in totals]
