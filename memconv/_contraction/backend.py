@@ -13,14 +13,14 @@ import jax.numpy as jnp
 from jax._src.config import pallas_tpu_interpret_mode_context_manager as _interpret_mode
 
 from memconv import _checks
-from memconv._contraction.backends import cpu, pallas, unrolled, xla
+from memconv._contraction.backends import pallas, unrolled, xla
 from memconv._contraction.derivatives import finite_or_zero
 from memconv._contraction.formula import Formula
 from memconv._contraction.simplify import run_simplified
 from memconv._contraction.sums import Counts, Fold, Operands, Pullback, State, Sum, summing_dtype
 from pallas_kernels.cards import Card, current_card, why_unsupported
 
-Implementation = Literal["auto", "pallas", "xla", "reference"]
+Implementation = Literal["auto", "cpu", "pallas", "xla", "reference"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,13 +90,19 @@ class Backend:
                 raise _cannot_run(reason)
             if not reason:
                 return pallas.Kernels(self.card, self.interpret)
-        if platform == "cpu" and cpu.suits(job):
-            return cpu
+        if self.implementation == "cpu" or (self.implementation == "auto" and platform == "cpu"):
+            from memconv._contraction.backends import cpu  # It loads LLVM.
+
+            reason = cpu.why_not(job.term) if platform == "cpu" else "this program is not being compiled for a CPU"
+            if reason and self.implementation == "cpu":
+                raise _cannot_run(reason, "cpu")
+            if not reason:
+                return cpu
         return xla.Xla(fuses=platform != "cpu")
 
 
-def _cannot_run(reason: str) -> ValueError:
-    return ValueError(f"implementation='pallas' cannot run: {reason}. Use 'auto' or 'xla'")
+def _cannot_run(reason: str, implementation: Implementation = "pallas") -> ValueError:
+    return ValueError(f"implementation={implementation!r} cannot run: {reason}. Use 'auto' or 'xla'")
 
 
 def with_formula(job: Sum, counts: Counts) -> Sum:

@@ -25,15 +25,19 @@ def kernels():
         jax.config.update("jax_disable_most_optimizations", False)
 
 
-@pytest.fixture(params=["reference", "xla", "pallas"])
+def _ready(request):
+    if request.param == "pallas":
+        request.getfixturevalue("kernels")
+    if request.param == "cpu" and jax.default_backend() != "cpu":
+        pytest.skip("the default device is no CPU")
+    return request.param
+
+
+@pytest.fixture(params=["reference", "xla", "cpu", "pallas"])
 def implementation(request):
-    if request.param == "pallas":
-        request.getfixturevalue("kernels")
-    return request.param
+    return _ready(request)
 
 
-@pytest.fixture(params=["xla", "pallas"])
+@pytest.fixture(params=["xla", "cpu", "pallas"])
 def fused(request):
-    if request.param == "pallas":
-        request.getfixturevalue("kernels")
-    return request.param
+    return _ready(request)

@@ -110,7 +110,3 @@ def _call(
     kernel = Kernel(processor.host(), plan, term, types, job.combine, job.rooted, job.exact, **folding)
     results = [jax.ShapeDtypeStruct((plan.copies, plan.layouts[RESULT].size), dtype) for dtype in dtypes]
     return runtime.call(kernel, [*operands.flat, *more], results)
-
-
-def suits(job: Sum) -> bool:
-    return not why_not(job.term)
