@@ -47,17 +47,22 @@ def filters_of(kernel: jax.Array) -> jax.Array:
     return unmarked(kernel).astype(summing_dtype(kernel)) * math.sqrt(fan_in(kernel.shape[:-1]))
 
 
-def contrast(y: jax.Array, unit: float, groups: int) -> jax.Array:
-    """`2·y / unit`, with the mean over the `m` filters of each group divided by `m`.
+def contrast(y: jax.Array, groups: int) -> jax.Array:
+    """`y`, with the mean over the `m` filters of each group divided by `m`.
 
     That mean mostly measures the window's own size, and drowns what tells the filters apart. With a part of it left,
-    no information is lost, and a group of one filter stays as it is. The 2 restores the spread of a convolution.
+    no information is lost, and a group of one filter stays as it is.
     """
     if (m := y.shape[-1] // groups) > 1:
         # Fused with its neighbours, this sum makes a CPU write the result out and hold it beside `y`.
         sums = lax.optimization_barrier(lax.optimization_barrier(y).reshape(*y.shape[:-1], groups, m).sum(-1))
         y = y - lax.broadcast_in_dim(sums * ((m - 1) / m**2), (*sums.shape, m), range(y.ndim)).reshape(y.shape)
-    return y * (2 / unit)
+    return y
+
+
+def narrowed(y: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A layer's output in its own type. The barrier keeps XLA from holding the wide array for the backward pass."""
+    return checkpoint_name(y if y.dtype == dtype else lax.optimization_barrier(y.astype(dtype)), LAYER_OUTPUT)
 
 
 class Centred(ConvLayer):
@@ -121,10 +126,7 @@ class Centred(ConvLayer):
     def _convolve(self, x: jax.Array, params: Parameters, **options: Any) -> jax.Array:
         if self._is_raw():
             return self._raw(x, params, **options)
-        y = self._centred(x, params, **options)
-        if y.dtype != x.dtype:
-            y = lax.optimization_barrier(y.astype(x.dtype))  # Or XLA holds the wide array for the backward pass.
-        return checkpoint_name(y, LAYER_OUTPUT)
+        return narrowed(self._centred(x, params, **options), x.dtype)
 
     def _keeping_arguments[F: Callable[..., Any]](self, fn: F) -> F:
         """`fn`, whose backward pass derives filters from the stored parameters again. It needs no sum again."""

@@ -25,6 +25,7 @@ _TEMPLATES_INIT = jax.nn.initializers.normal(1.0)
 _CONV_INITS = (nnx.nn.linear.default_kernel_init, linen.linear.default_kernel_init)
 # |x − t| − |t| varies less than x does, and a batch norm's running variance is slow to come down from 1.
 _WEIGHTS_INIT = jax.nn.initializers.variance_scaling(3, "fan_in", "truncated_normal")
+_GAIN = 2  # The same for distances and adders, which have no weights.
 
 
 def _at_zero(metric: str, templates: jax.Array) -> jax.Array:
@@ -110,10 +111,10 @@ class Distance(Centred):
 
         y, at_zero = sums(x, params["kernel"])
         if self.metric == "l2":
-            return contrast(less(root(y), root(at_zero)), -1, self.feature_group_count)
+            return contrast(less(root(y), root(at_zero)), self.feature_group_count) * -_GAIN
         # A square's slope is twice the L1 distance's, and does not level off, so a deep network would blow up.
         unit = math.sqrt(fan_in(params["kernel"].shape[:-1])) * (1 if term == "l1" else 4)
-        return contrast(less(y, at_zero), -unit, self.feature_group_count)
+        return contrast(less(y, at_zero), self.feature_group_count) * (-_GAIN / unit)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -140,4 +141,4 @@ class Adder(Centred):
             return less(y, -over_window(lax.stop_gradient(jnp.abs(filters)) + (halves - lax.stop_gradient(halves))))
 
         unit = math.sqrt(fan_in(params["kernel"].shape[:-1]))
-        return contrast(sums(x, params["kernel"]), unit, self.feature_group_count)
+        return contrast(sums(x, params["kernel"]), self.feature_group_count) * (_GAIN / unit)

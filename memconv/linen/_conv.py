@@ -1,8 +1,11 @@
-"""Similarity, distance and adder layers for `flax.linen`."""
+"""Similarity, distance, adder and custom layers for `flax.linen`."""
+
+from collections.abc import Mapping
 
 import jax
 from jax.typing import ArrayLike
 
+from memconv._layers.custom import Custom
 from memconv._layers.kinds import Adder, Distance, Similarity
 from memconv.linen._base import ConvBase
 
@@ -41,3 +44,19 @@ class AdderConv(Adder, ConvBase):
     >>> jax.eval_shape(AdderConv(8, (3, 3)).init_with_output, jax.random.key(0), jax.numpy.ones((4, 9, 9, 3)))[0].shape
     (4, 9, 9, 8)
     """
+
+
+class CustomConv(Custom, ConvBase):
+    """A convolution of your own term, in place of `flax.linen.Conv`, whose arguments it takes but for `mask`.
+
+    It has the formula of `memconv.nnx.CustomConv`, and its `term`, `params`, `combine`, `raw` and `implementation`.
+
+    >>> dilation = CustomConv(8, 5, term=lambda x, height: x + height, params={"heights": 0.0}, combine="max")
+    >>> jax.tree.map(jax.numpy.shape, dilation.init(jax.random.key(0), jax.numpy.ones((2, 30, 1)))["params"])
+    {'bias': (8,), 'heights': (5, 1, 8)}
+    """
+
+    def __post_init__(self) -> None:
+        if isinstance(self.params, Mapping):
+            self.params = tuple(self.params.items())  # Linen sorts a dict's keys when it copies a module.
+        super().__post_init__()

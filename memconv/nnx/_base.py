@@ -13,7 +13,7 @@ from flax.nnx.nn import dtypes, linear
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from memconv._layers.conv import ConvLayer, Initializer
+from memconv._layers.conv import ConvLayer, Initializer, Shape
 from memconv._window import Ints, Padding, positive_integer
 
 _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
@@ -26,7 +26,7 @@ def _hashable(value: Any) -> Any:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class ConvBase(ConvLayer, nnx.Module):
-    """Takes the arguments of `flax.nnx.Conv`. `kernel_metadata` goes to every parameter but the bias."""
+    """Takes the arguments of `flax.nnx.Conv`. `kernel_metadata` skips a custom term's scalars and `(F,)`s."""
 
     in_features: int
     out_features: int
@@ -58,9 +58,7 @@ class ConvBase(ConvLayer, nnx.Module):
     def __post_init__(
         self, rngs: nnx.Rngs, kernel_metadata: Mapping[str, Any], bias_metadata: Mapping[str, Any]
     ) -> None:
-        self.kernel_shape = self._checked_kernel_shape(
-            positive_integer("in_features", self.in_features), positive_integer("out_features", self.out_features)
-        )
+        self.kernel_shape = self._own_kernel_shape()
         self.kernel_size = self.kernel_shape[:-2]
         for name in ("kernel_size", "strides", "padding", "input_dilation", "kernel_dilation"):
             setattr(self, name, nnx.static(_hashable(getattr(self, name))))
@@ -68,7 +66,8 @@ class ConvBase(ConvLayer, nnx.Module):
         specs = self._parameter_specs(self.kernel_shape)
         self._parameter_names = tuple(specs)
         for name, (init, shape) in specs.items():
-            metadata = bias_metadata if name == "bias" else kernel_metadata
+            is_weight = len(shape) > 1 or name == "free"
+            metadata = bias_metadata if name == "bias" else kernel_metadata if is_weight else {}
             setattr(self, name, nnx.Param(init(rngs.params(), shape, self.param_dtype), **metadata))
         if "bias" not in specs:
             self.bias = nnx.data(None)
@@ -78,6 +77,11 @@ class ConvBase(ConvLayer, nnx.Module):
         # ones would differ in structure, so that each would be compiled anew.
         for name in [name for name in vars(self) if name.endswith("_init")]:
             setattr(self, name, None)
+
+    def _own_kernel_shape(self) -> Shape:
+        return self._checked_kernel_shape(
+            positive_integer("in_features", self.in_features), positive_integer("out_features", self.out_features)
+        )
 
     def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> jax.Array:
         """`(*batch, *spatial, in_features)` to `(*batch, *out, out_features)`."""

@@ -1,4 +1,4 @@
-"""Similarity, distance and adder layers for `flax.nnx`."""
+"""Similarity, distance, adder and custom layers for `flax.nnx`."""
 
 import dataclasses
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
+from memconv._layers.custom import Custom
 from memconv._layers.kinds import Adder, Distance, Similarity
 from memconv.nnx._base import ConvBase
 
@@ -82,4 +83,33 @@ class AdderConv(Adder, ConvBase):
     >>> layer = AdderConv(3, 8, (3, 3), rngs=nnx.Rngs(0))
     >>> layer.kernel.shape, layer(jnp.ones((4, 10, 10, 3))).shape
     ((3, 3, 3, 8, 1), (4, 10, 10, 8))
+    """
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class CustomConv(Custom, ConvBase):
+    """A convolution of your own term, in place of `flax.nnx.Conv`, whose arguments it takes but for `mask`.
+
+    `y[p, f] = bias[f] + combine over (k, c) of term(x[p+k,c], first[k,c,f], second[k,c,f], ...)`, where `first`,
+    `second` and so on are the parameters that `params` declares.
+
+    Args:
+        term: an elementwise function of the input and then of each parameter, as in `memconv.custom_conv`.
+        params: each parameter's name, in the order of the term's arguments, with its start: an initialiser, a number,
+            or None for `kernel_init`. A pair `(start, shape)` sets the shape too: "kernel", the default, "filter" for
+            `(F,)`, or "scalar". The first parameter has the kernel's shape. Unless given, there is one `kernel`.
+        combine: "sum", "max", "min" or "logsumexp".
+        raw: False centres the output, as the built-in layers do: it subtracts each filter's response to a window of
+            zeros, which must be finite, and then `1 − 1/m` of the mean over the `m` filters of a group. A sum of terms
+            that all have one sign, such as a distance, needs that to train like `Conv`.
+        implementation: as in `memconv.custom_conv`.
+
+    >>> import jax.numpy as jnp
+    >>> from flax import nnx
+    >>> def gaussian(x, weight, centre, width):
+    ...     return weight * jnp.exp(-jnp.square((x - centre) / width))
+    >>> params = {"kernel": None, "centres": nnx.initializers.normal(1.0), "width": (1.0, "filter")}
+    >>> layer = CustomConv(3, 8, (3, 3), term=gaussian, params=params, rngs=nnx.Rngs(0))
+    >>> layer.centres.shape, layer.width.shape, layer(jnp.ones((4, 10, 10, 3))).shape
+    ((3, 3, 3, 8), (8,), (4, 10, 10, 8))
     """
