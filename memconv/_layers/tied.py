@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from memconv._layers.conv import ConvLayer, Initializer, Parameters, ParameterSpec
+from memconv._layers.initial import map_initial, map_partitioning
 from memconv._ops.symmetric import symmetric_conv, symmetric_dense
 from memconv.symmetry import Mirror, Symmetry, group_size
 from memconv.symmetry._base import Shape
@@ -21,6 +22,16 @@ DENSE_DEFAULT = Mirror((0, 1))
 CONV_DEFAULT = Mirror(-3)  # The last spatial axis.
 
 _LARGEST_DRAW = 2**26
+
+
+def free_partitioning(names: Sequence[Any], shape: Shape, free_shape: Shape) -> tuple[Any, ...]:
+    """The full weight's mesh axes, for each axis of `free` that is the whole or a half of the weight's."""
+    same_rank = len(free_shape) == len(shape)
+    kept = [
+        name if n == full or (same_rank and 2 * n == full) else None
+        for name, n, full in zip(names, free_shape, shape, strict=False)
+    ]
+    return (*kept, *[None] * (len(free_shape) - len(kept)))
 
 
 def _drawn_as_full(init: Initializer, shape: Shape) -> Initializer:
@@ -36,7 +47,8 @@ def _drawn_as_full(init: Initializer, shape: Shape) -> Initializer:
         draws = -(-count // (fan_in * features))  # More than one only if `free` is larger than the weight.
         keys = [key] if draws == 1 else jax.random.split(key, draws)
         values = [init(key, (*shape[:-1], features), dtype) for key in keys]
-        return jax.tree.map(lambda *full: jnp.stack(full).ravel()[:count].reshape(free_shape), *values)
+        free = map_initial(lambda *full: jnp.stack(full).ravel()[:count].reshape(free_shape), *values)
+        return map_partitioning(lambda names: free_partitioning(names, shape, free_shape), free)
 
     return init_free
 

@@ -12,12 +12,14 @@ from flax.nnx.nn import dtypes, linear
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from memconv._layers.conv import Initializer
+from memconv._layers.conv import Initializer, Shape
+from memconv._layers.initial import map_metadata
 from memconv._layers.tied import (
     CONV_DEFAULT,
     DENSE_DEFAULT,
     TiedConv,
     TiedDense,
+    free_partitioning,
     normalize_by_group,
     parameter_specs,
 )
@@ -25,6 +27,10 @@ from memconv._window import positive_integer
 from memconv.nnx._base import ConvBase
 from memconv.nnx._fixed import held, hold
 from memconv.symmetry import Symmetry
+
+
+def _free_metadata(metadata: Mapping[str, Any], symmetry: Symmetry, shape: Shape) -> dict[str, Any]:
+    return map_metadata(lambda names: free_partitioning(names, shape, symmetry.free_shape(shape)), metadata)
 
 
 class SymmetricDense(TiedDense, nnx.Module):
@@ -65,8 +71,9 @@ class SymmetricDense(TiedDense, nnx.Module):
         self.promote_dtype, self.preferred_element_type = promote_dtype, preferred_element_type
         self.symmetry = hold(symmetry, shared=True)
 
-        specs = parameter_specs(symmetry, (self.in_features, self.out_features), kernel_init, bias_init, use_bias)
-        metadata = {"free": kernel_metadata or {}, "bias": bias_metadata or {}}
+        weight_shape = (self.in_features, self.out_features)
+        specs = parameter_specs(symmetry, weight_shape, kernel_init, bias_init, use_bias)
+        metadata = {"free": _free_metadata(kernel_metadata or {}, symmetry, weight_shape), "bias": bias_metadata or {}}
         params = {
             name: nnx.Param(init(rngs.params(), shape, param_dtype), **metadata[name])
             for name, (init, shape) in specs.items()
@@ -106,8 +113,11 @@ class SymmetricConv(TiedConv, ConvBase):
 
     symmetry: Symmetry = dataclasses.field(default=CONV_DEFAULT, kw_only=True, metadata={"static": False})
 
-    def __post_init__(self, *arguments: Any) -> None:
-        super().__post_init__(*arguments)
+    def __post_init__(
+        self, rngs: nnx.Rngs, kernel_metadata: Mapping[str, Any], bias_metadata: Mapping[str, Any]
+    ) -> None:
+        shape = self._own_kernel_shape()
+        super().__post_init__(rngs, _free_metadata(kernel_metadata, self.symmetry, shape), bias_metadata)
         self.symmetry = hold(self.symmetry, shared=True)
 
     def _features(self) -> int:

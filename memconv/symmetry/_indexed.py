@@ -1,8 +1,9 @@
-"""Symmetries with no structure: each entry of the weight names its position in a flat `free`."""
+"""Symmetries with no structure: each entry of the weight names its position in `free`."""
 
 import abc
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -129,17 +130,22 @@ def _positions(index: Callable[..., Any], coordinates: Sequence[jax.Array]) -> j
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Indexed(LookedUp):
-    """`W = free[index]`, for a `free` of shape `(size,)`.
+    """`W = free[index]`. `free` is `(size,)`, or `(size, *rest)` if the index leaves out the weight's last axes.
 
-    `index` is an integer table of the weight's shape, or a function from one index array per axis to positions,
-    written in `jax.numpy`. A position outside `0 … size − 1` raises. In a table that is traced, whose values are not
-    known yet, it gives NaN.
+    A position outside `0 … size − 1` raises. In a table that is traced, whose values are not known yet, it gives NaN.
 
     This is a pytree whose leaf is the table: pass it to a jitted function as an argument, and the table is not
     compiled in.
 
+    Args:
+        index: an integer table of the weight's shape, or a function from one index array per axis to positions,
+            written in `jax.numpy`. A table or a function of the leading axes alone picks whole rows.
+        size: the length of `free`'s first axis.
+
     >>> Indexed(lambda i, j: abs(i - j), 3).expand(jnp.array([5, 6, 7]), (2, 3)).tolist()
     [[5, 6, 7], [6, 5, 6]]
+    >>> Indexed([1, 0, 1], 2).expand(jnp.array([[1, 2], [3, 4]]), (3, 2)).tolist()
+    [[3, 4], [1, 2], [3, 4]]
     """
 
     index: Any
@@ -178,12 +184,22 @@ class Indexed(LookedUp):
         vars(rebuilt).update(index=tables[0] if tables else function, size=size, _function=function)
         return rebuilt
 
+    def _rank(self, shape: Shape) -> int:
+        """How many leading axes of the weight the index covers."""
+        if self._function is None:
+            return self.index.ndim
+        kinds = [parameter.kind for parameter in inspect.signature(self._function).parameters.values()]
+        if inspect.Parameter.VAR_POSITIONAL in kinds:
+            return len(shape)
+        return min(len(shape), sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds))
+
     def _free_shape(self, shape: Shape) -> Shape:
+        rank = self._rank(shape)
+        if not rank or (self._function is None and self.index.shape != shape[:rank]):
+            raise self._cannot_tie(shape, "an index table of that shape, or of its leading axes")
         if self._function:
-            _check_function(self, shape)
-        elif self.index.shape != shape:
-            raise self._cannot_tie(shape, "an index table of that shape")
-        return (self.size,)
+            _check_function(self, shape[:rank])
+        return (self.size, *shape[rank:])
 
     @property
     def computes_all_positions(self) -> bool:
@@ -191,11 +207,30 @@ class Indexed(LookedUp):
         return self._function is not None
 
     def columns(self, free: jax.Array, shape: Shape, start: jax.Array | int, width: int) -> jax.Array:
-        table = _positions(self.index, _coordinates(shape, (free, start))) if self._function else self.index
-        positions = _unfused_on_cpu(lax.dynamic_slice_in_dim(table, start, width, len(shape) - 1))
+        rank = self._rank(shape)
+        table = _positions(self.index, _coordinates(shape[:rank], (free, start))) if self._function else self.index
+        if rank == len(shape):
+            table = lax.dynamic_slice_in_dim(table, start, width, rank - 1)
+        else:
+            free = lax.dynamic_slice_in_dim(free, start, width, free.ndim - 1)
+        positions = _unfused_on_cpu(table)
         if positions.dtype.itemsize < 4:  # Too narrow to be compared with `size`.
             positions = positions.astype(jnp.int32)
         return free.at[positions].get(mode="fill", wrap_negative_indices=False)
+
+
+def _serialised(static: tuple[Any, int]) -> bytes:
+    if static[0] is not None:
+        raise TypeError("an Indexed with a function cannot be an argument of an exported function: close over it")
+    return str(static[1]).encode()
+
+
+jax.export.register_pytree_node_serialization(
+    Indexed,
+    serialized_name="memconv.symmetry.Indexed",
+    serialize_auxdata=_serialised,
+    deserialize_auxdata=lambda size: (None, int(size)),
+)
 
 
 @functools.lru_cache(maxsize=256)

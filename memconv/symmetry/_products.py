@@ -69,6 +69,8 @@ def _convolve(window: Window, precision: lax.PrecisionLike, x: jax.Array, kernel
     crops = any(not 0 <= width < span for pads, span in zip(window.pads, window.spans, strict=True) for width in pads)
     if crops or window.mode != "constant":
         x, window = window.pad(x), window.after_padding()
+    if any((sharding := jax.typeof(kernel).sharding).spec):  # JAX has no rule for a kernel on Explicit mesh axes.
+        kernel = jax.reshard(kernel, sharding.update(spec=jax.P()))
     batch, spatial = x.shape[: -window.rank - 1], "XYZ"[: window.rank]
     y = lax.conv_general_dilated(
         x.reshape(math.prod(batch), *x.shape[len(batch) :]),

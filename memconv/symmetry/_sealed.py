@@ -24,7 +24,10 @@ def _sealed(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     call = jax.custom_jvp(fn)
 
     def rule(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-        moving = [place for place, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        # Under `allow_int`, as in an exported gradient, an index table has a tangent too.
+        moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0]
+        if not moving:
+            return (result := call(*primals)), jax.numpy.zeros_like(result)
         derivative = jax.checkpoint(_sealed(_derivative(fn, moving)))
         return call(*primals), derivative(*primals, *(tangents[place] for place in moving))
 

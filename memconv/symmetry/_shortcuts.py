@@ -92,6 +92,7 @@ def fft_pays(x: jax.Array, symmetry: Circulant | Toeplitz, shape: Shape) -> bool
     if len(shape) != 2 or min(shape) < _FFT_FROM or jnp.iscomplexobj(x):
         return False
     batch = math.prod(x.shape[:-1])
+    batch = 1 if jax.export.is_symbolic_dim(batch) else batch  # Only the speed rests on it.
     return _FFT_COST * _fft_length(symmetry, shape) * (batch + 1) < math.prod(shape) * (batch + _EXPANSION_COST)
 
 

@@ -296,3 +296,20 @@ class Careless(EqualRows):
 def test_errors(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+@pytest.mark.parametrize("columns", [3, 300])
+def test_an_index_of_rows(as_function, columns):
+    rows = np.arange(7) * 2 % 3
+    symmetry = Indexed((lambda i: i * 2 % 3) if as_function else rows, 3)
+    x, free, g = normal(0, (2, 7)), normal(1, (3, columns)), normal(2, (2, columns))
+    y, pullback = jax.vjp(jax.jit(lambda free: symmetric_dense(x, free, symmetry, columns)), free)
+    np.testing.assert_allclose(y, x.astype(float) @ free[rows], atol=1e-5)
+    np.testing.assert_allclose(pullback(g)[0], np.eye(3)[rows].T @ x.T @ g, atol=1e-5)
+
+
+def test_an_index_of_taps():
+    taps, x, free = np.array([[0, 1], [1, 0]]), normal(0, (2, 2, 3)), normal(1, (2, 3, 4))
+    y = symmetric_conv(x, free, Indexed(taps, 2), (2, 2), 4, padding="VALID")
+    np.testing.assert_allclose(y[0, 0], np.tensordot(x.astype(float), free[taps], 3), atol=1e-5)
