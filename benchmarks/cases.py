@@ -8,6 +8,7 @@ from typing import Literal
 from benchmarks import targets
 from benchmarks.contenders import CONTENDERS, OURS, Contender
 from benchmarks.targets import Target
+from benchmarks.terms import CUSTOM
 from benchmarks.work import Conv, Dense, Loop, Step, Tied, Work
 from memconv import symmetry
 
@@ -101,6 +102,12 @@ def _distances() -> Iterator[Case]:
     yield Case("far-from-zero", table, dataclasses.replace(layer, batch=4, per_channel=False, mean=1000.0))
 
 
+def _custom_terms() -> Iterator[Case]:
+    for name in CUSTOM:
+        layer = Conv("custom", 32, (32, 32), 64, (3, 3), 64, metric=name)
+        yield Case(f"custom-{name}", "Custom terms", layer, (targets.CUSTOM,), cpu_batch=2, every_peer=True)
+
+
 def _tied_weights() -> Iterator[Case]:
     table, dense = "Tied weights and the loop", Dense(128, 2048)
     entries, bank = dense.features**2, Conv("ordinary", 32, (8, 8), 256, (3, 3), 256)
@@ -142,6 +149,7 @@ def _other_shapes(seed: int) -> Iterator[Case]:
         "3-channels": Conv("adder", 32, (64, 64), 3, (5, 5), 32),
         "odd-sizes": Conv("similarity", 13, (29, 31), 37, (3, 3), 53),
         "groups": Conv("similarity", 32, (16, 16), 128, (3, 3), 128, groups=8),
+        "depthwise": Conv("similarity", 32, (28, 28), 128, (3, 3), 128, groups=128),
         "3-d": Conv("similarity", 4, (16, 16, 16), 16, (3, 3, 3), 32),
         "bfloat16": Conv("similarity", 32, (16, 16), 64, (3, 3), 64, dtype="bfloat16"),
         **{f"random-{op}": _random_layer(rng, op) for op in ("similarity", "adder", "distance")},
@@ -192,7 +200,7 @@ def _sized(case: Case, platform: str, size: Size) -> Case:
 
 def all_cases(platform: str, size: Size = "default", seed: int = 0) -> list[Case]:
     """Every case, in the order of running. Names do not depend on `size` or `seed`."""
-    cases = [*_steps(platform), *_headline(), *_distances(), *_tied_weights(), *_other_shapes(seed)]
+    cases = [*_steps(platform), *_headline(), *_distances(), *_custom_terms(), *_tied_weights(), *_other_shapes(seed)]
     for network in (("similarity", 32, 128), ("adder", 32, 128), ("similarity", 224, 32)):
         cases += _resnet_layers(*network)
     return [_sized(case, platform, size) for case in cases]

@@ -18,6 +18,7 @@ from benchmarks.runner import Entry, Runner, waves
 Named = TypeVar("Named", Case, Contender)
 
 _ROOT = pathlib.Path(__file__).parents[1]
+_SAVED = _ROOT / "benchmarks" / "saved"
 _PLATFORMS = ("cpu", "gpu")
 
 
@@ -38,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     size("--full", dest="size", action="store_const", const="full", help="whole batches and every peer on every case")
     size("--tiny", dest="size", action="store_const", const="tiny", help="tiny shapes, to try the harness")
     add("--seed", type=int, default=0, help="draws the random shapes (default: 0)")
-    add("--out", type=pathlib.Path, help="the folder for results, page and plot (default: docs; runs/tiny if tiny)")
+    add("--out", type=pathlib.Path, help="the folder for results, page and plot (default: benchmarks/saved and docs)")
     add("--jobs", type=int, default=machine.cores(), help="programs that compile at once (default: one for each core)")
     add("--memory-gb", type=_positive, help="the largest plan that may run (default: 12 on a CPU, 60%% of a GPU)")
     add("--minutes", type=_positive, help="start no cases that are likely to end later than this")
@@ -105,18 +106,19 @@ def _run(options: argparse.Namespace, out: pathlib.Path) -> bool:
     return all_right
 
 
-def _write_page(out: pathlib.Path) -> None:
+def _write_page(out: pathlib.Path, docs: pathlib.Path) -> None:
     from benchmarks.plot import write_plot
 
     saved = [path for platform in _PLATFORMS if (path := out / f"performance-{platform}.json").exists()]
     if not saved:
         raise SystemExit(f"{out} holds no saved results.")
     for path in saved:
-        results, plot = Results.read(path), path.with_suffix(".png")
+        results, plot = Results.read(path), docs / path.with_suffix(".png").name
+        path.with_suffix(".md").write_text(report.full_tables(results), encoding="utf-8")
         write_plot(results, plot)
-        report.write_section(out / "performance.md", results.machine.platform, report.section(results, plot.name))
+        report.write_section(docs / "performance.md", results.machine.platform, report.section(results, plot.name))
         print(f"\n{results.machine.hardware}\n{report.summary(results)}")
-    print(f"\nWrote {out / 'performance.md'}")
+    print(f"\nWrote {docs / 'performance.md'}, and the full tables in {out}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -130,7 +132,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.list:
         print("\n".join(f"{case.name:28} {case.work}" for case in cases))
         return 0
-    out = options.out or _ROOT / ("runs/tiny" if options.size == "tiny" else "docs")
+    out = options.out or _ROOT / ("runs/tiny" if options.size == "tiny" else _SAVED)
     all_right = options.report or _run(options, out)
-    _write_page(out)
+    _write_page(out, _ROOT / "docs" if out == _SAVED else out)
     return 0 if all_right else 1

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from benchmarks.results import Machine
 
-_PACKAGES = ("jax", "flax", "torch", "triton", "jax-triton")
+_PACKAGES = ("jax", "flax", "torch", "triton")
 _CPU_BYTES = 12e9
 # Instructions a second over all lanes (132 multiprocessors × 128 × 1.98 GHz), and bytes a second.
 _RATED = {"NVIDIA H100 80GB HBM3": (33.4e12, 3.35e12), "NVIDIA H200": (33.4e12, 4.8e12)}

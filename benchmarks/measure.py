@@ -35,7 +35,9 @@ def tolerance(work: Work, name: str, platform: str) -> float:
         return 2e-2
     if isinstance(work, Step):  # Rounding flips a few signs and ReLUs, and each layer passes that on.
         return 1e-2 if name == VALUE else 1e-1
-    if isinstance(work, Conv) and work.reduce == "min" and name != VALUE:  # Of two near ties, either may win.
+    if (
+        isinstance(work, Conv) and (work.reduce == "min" or work.metric == "dilation") and name != VALUE
+    ):  # Of two near ties, either may win.
         return 2e-2
     uses_tf32 = platform == "gpu" and not work.terms
     return 5e-3 if uses_tf32 else 1e-3

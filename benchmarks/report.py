@@ -146,12 +146,18 @@ def _conditions(results: Results) -> str:
 
 
 def section(results: Results, plot_name: str) -> str:
-    """Everything that stands between one platform's markers."""
-    parts = [_conditions(results), summary(results), f"![Each peer's time over memconv's, for each case]({plot_name})"]
+    """What stands between one platform's markers on the page."""
+    plot = f"![Each peer's time over memconv's, for each case]({plot_name})"
+    return "\n\n".join([_conditions(results), summary(results), plot])
+
+
+def full_tables(results: Results) -> str:
+    """A page with every case and contender."""
+    parts = [f"# Benchmark results on a {results.machine.platform.upper()}", _conditions(results)]
     for title, cases in tables(results).items():
         every = f"<details><summary>Every contender</summary>\n\n{details(results.machine, cases)}\n\n</details>"
-        parts += [f"### {title}", _overview(results.machine, cases), every]
-    return "\n\n".join(parts)
+        parts += [f"## {title}", _overview(results.machine, cases), every]
+    return "\n\n".join(parts) + "\n"
 
 
 def write_section(page: pathlib.Path, platform: str, text: str) -> None:

@@ -65,6 +65,7 @@ WIDE_LAYER = (
 )
 REDUCED = _over_fastest("Distance, with a fused reduction", 3)
 UNREDUCED = (_over_fastest(_UNREDUCED, 2, ("cpu",)), _share(_UNREDUCED, "bandwidth", "memory bandwidth", 0.6))
+CUSTOM = _over_fastest("Custom terms", 2)
 NEVER_BEHIND = _over_fastest("Any other shape", 1)
 FIRST_STEP = Target("First step of ResNet-18", "time, compile included", _first_step, 45, at_most=True, form="{:.0f} s")
 SIMILARITY_OVER_PLAIN = _over("Similarity layer", "jax-plain", "the jitted plain formula", 20, ("cpu",))
@@ -79,6 +80,7 @@ TARGETS = (
     *WIDE_LAYER,
     REDUCED,
     *UNREDUCED,
+    CUSTOM,
     NEVER_BEHIND,
     FIRST_STEP,
     SIMILARITY_OVER_PLAIN,

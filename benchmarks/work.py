@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import memconv
+from benchmarks.terms import CUSTOM
 from memconv._window import Window
 
 Inputs = dict[str, Any]
@@ -32,7 +33,10 @@ def is_learned(name: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Conv:
-    """One layer on `(batch, *spatial, channels)`. `op` is "similarity", "distance", "adder" or "ordinary"."""
+    """One layer on `(batch, *spatial, channels)`. `op` is "similarity", "distance", "adder", "ordinary" or "custom".
+
+    A custom layer's `metric` is a name in `CUSTOM`.
+    """
 
     op: str
     batch: int
@@ -86,9 +90,16 @@ class Conv:
     def instructions(self) -> int:
         """The fewest instructions that forward and backward can take, counted for each lane."""
         distance = 2 if self.reduce == "min" else 5
-        return self.terms * {"similarity": 7, "adder": 6, "distance": distance, "ordinary": 0}[self.op]
+        return self.terms * {"similarity": 7, "adder": 6, "distance": distance, "ordinary": 0, "custom": 0}[self.op]
 
     def parameters(self, rng: np.random.Generator) -> Inputs:
+        if self.op == "custom":
+            draws: dict[str, Any] = {
+                "normal": lambda: _normal(rng, self.kernel_shape),
+                "positive": lambda: np.exp(_normal(rng, self.kernel_shape, 0.3)),
+                "exponent": lambda: 1.5 + _normal(rng, (self.features,), 0.1),
+            }
+            return {f"parameter{i}": draws[kind]() for i, kind in enumerate(CUSTOM[self.metric].params)}
         compared = _normal(rng, self.kernel_shape) + np.float32(self.mean)
         weights = _normal(rng, self.kernel_shape, math.prod(self.kernel_shape[:-1]) ** -0.5)
         if self.op == "similarity":

@@ -136,7 +136,7 @@ def shares(card: Card, blocks: int, lines: int, steps: int) -> int:
 
     Each share costs a tile of memory, so there are no more than give each multiprocessor a few blocks.
     """
-    most = max(1, min(lines, lines * steps // 64, 6 * card.multiprocessors // blocks))
+    most = max(1, min(lines, lines * steps // 64, 4 * card.multiprocessors // blocks))
 
     def cost(shares: int) -> int:
         return max(2, -(-blocks * shares // card.multiprocessors)) * -(-lines // shares)

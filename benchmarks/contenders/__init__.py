@@ -63,6 +63,14 @@ def _all_layers(test: Callable[[Conv], bool]) -> Callable[[Work], bool]:
     return lambda work: bool(_layers(work)) and all(map(test, _layers(work)))
 
 
+def _is_built_in(layer: Conv) -> bool:
+    return layer.op != "custom"
+
+
+def _has_gradients_by_hand(work: Work) -> bool:
+    return all(map(_is_built_in, _layers(work)))
+
+
 def _by_autodiff(work: Work) -> bool:
     """AdderNet's gradients are not its formula's, so autodiff cannot give them."""
     return all(layer.op != "adder" for layer in _layers(work))
@@ -76,16 +84,23 @@ CONTENDERS = (
     OURS,
     Contender("jax-plain", "plain JAX", f"{_JAX}:plain", applies=_by_autodiff, slow_on=("cpu",)),
     Contender("jax-checkpoint", "jax.checkpoint", f"{_JAX}:checkpointed", applies=_by_autodiff, slow_on=_BOTH),
-    Contender("jax-custom-vjp", "JAX custom_vjp", f"{_JAX}:by_hand", applies=_all_layers(bool)),
-    Contender("torch-eager", "PyTorch eager", f"{_TORCH}:eager", needs=("torch",), slow_on=_BOTH),
-    Contender("torch-compile", "torch.compile", f"{_TORCH}:compiled", needs=("torch",)),
+    Contender("jax-custom-vjp", "JAX custom_vjp", f"{_JAX}:by_hand", applies=_all_layers(_is_built_in)),
+    Contender(
+        "torch-eager",
+        "PyTorch eager",
+        f"{_TORCH}:eager",
+        applies=_has_gradients_by_hand,
+        needs=("torch",),
+        slow_on=_BOTH,
+    ),
+    Contender("torch-compile", "torch.compile", f"{_TORCH}:compiled", applies=_has_gradients_by_hand, needs=("torch",)),
     Contender(
         "torch-compile-plain",
         "torch.compile, autograd",
         f"{_TORCH}:compiled_plain",
         # PyTorch gives |d| the derivative 0 at 0, and in bfloat16 enough differences are 0 for that to show.
         # For a distance it writes out every term, and is ten times slower than the form above.
-        applies=_all_layers(lambda layer: layer.op == "similarity" and layer.dtype == "float32"),
+        applies=_all_layers(lambda layer: layer.op in ("similarity", "custom") and layer.dtype == "float32"),
         needs=("torch",),
         slow_on=_BOTH,
     ),
@@ -93,7 +108,7 @@ CONTENDERS = (
         "torch-cdist",
         "torch.cdist",
         f"{_TORCH}:cdist",
-        applies=_all_layers(lambda layer: layer.op != "similarity"),
+        applies=_all_layers(lambda layer: layer.op in ("distance", "adder")),
         needs=("torch",),
         slow_on=_BOTH,
     ),
@@ -102,9 +117,15 @@ CONTENDERS = (
         "Triton kernel",
         "benchmarks.contenders.triton_peer:build",
         "kernel",
-        _all_layers(lambda layer: layer.op != "distance" and layer.groups == 1),
-        needs=("triton", "jax_triton"),
+        _all_layers(lambda layer: layer.op in ("similarity", "adder") and layer.groups == 1),
+        needs=("torch", "triton"),
     ),
-    Contender("expanded", "expanded square", f"{_JAX}:expanded", "inexact", _all_layers(lambda a: a.metric != "l1")),
+    Contender(
+        "expanded",
+        "expanded square",
+        f"{_JAX}:expanded",
+        "inexact",
+        _all_layers(lambda a: a.metric in ("l2", "squared_l2")),
+    ),
     Contender("ordinary", "ordinary layer", f"{_JAX}:plain", "scale", lambda work: not isinstance(work, Loop)),
 )

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from benchmarks.terms import CUSTOM
 from benchmarks.work import ADDER_ETA, Conv, Dense, Inputs, Loop, Step, Tied, Work
 
 Array = Any
@@ -28,6 +29,7 @@ class Library:
     take_along: Callable[[Array, Array, int], Array]
     stop_gradient: Callable[[Array], Array]
     softmax: Callable[[Array, int], Array]
+    logsumexp: Callable[[Array, int], Array]
     relu: Callable[[Array], Array]
     convolve: Callable[[Conv, Array, Array], Array]
 
@@ -139,8 +141,27 @@ def contracted(
     return apply
 
 
+def custom(lib: Library, layer: Conv) -> Function:
+    """A custom layer's plain formula. Where padding is left out, it is far below all values."""
+    xp, (term, kinds, combine), pads = lib.xp, CUSTOM[layer.metric], layer.geometry.pads
+    padded = dataclasses.replace(layer, spatial=layer.geometry.padded_shape, padding="VALID")
+    unfold, shape = windows(lib, padded), layer.output_shape[1:]
+    reduce = {"sum": xp.sum, "max": xp.amax, "logsumexp": lib.logsumexp}[combine]
+
+    def apply(inputs: Inputs) -> Array:
+        x = lib.pad(inputs["x"], pads)
+        if combine != "sum":
+            x = x + (lib.pad(xp.ones_like(inputs["x"][:1]), pads) - 1) * 1e30
+        params = [inputs[f"parameter{i}"].reshape(-1, layer.features) for i in range(len(kinds))]
+        return reduce(term(xp, unfold(x)[:, :, 0, :, None], *params), 2).reshape(-1, *shape)
+
+    return apply
+
+
 def function_of(lib: Library, work: Work, conv: Callable[[Conv], Function]) -> Function:
     """Any piece of work as its plain formula, but with `conv` for similarity, distance and adder layers."""
+    if isinstance(work, Conv) and work.op == "custom":
+        return custom(lib, work)
     if isinstance(work, Conv):
         return (lambda a: lib.convolve(work, a["x"], a["kernel"])) if work.op == "ordinary" else conv(work)
     if isinstance(work, Dense):

@@ -38,6 +38,7 @@ JAX = formulas.Library(
     take_along=jnp.take_along_axis,
     stop_gradient=lax.stop_gradient,
     softmax=jax.nn.softmax,
+    logsumexp=jax.nn.logsumexp,
     relu=jax.nn.relu,
     convolve=_convolve,
 )
@@ -147,4 +148,9 @@ def expanded(work: Work) -> JaxProgram:
 
 def reference(work: Work) -> JaxProgram:
     """The direct sums in float64, which its caller must have enabled."""
-    return JaxProgram(work, formulas.function_of(JAX, work, _scanned), float64=True)
+    function = formulas.function_of(JAX, work, _scanned)
+
+    def by_example(a: Inputs) -> jax.Array:
+        return lax.map(jax.checkpoint(lambda x: function(a | {"x": x[None]})[0]), a["x"])
+
+    return JaxProgram(work, by_example if isinstance(work, Conv) and work.op == "custom" else function, float64=True)

@@ -9,6 +9,7 @@ from flax import nnx
 import memconv
 from benchmarks.contenders.formulas import Function, cross_entropy, loop_term
 from benchmarks.contenders.jax_program import JaxProgram
+from benchmarks.terms import CUSTOM
 from benchmarks.work import ADDER_ETA, CLASSES, Conv, Dense, Inputs, Loop, Step, Tied, Work
 from memconv.models._spec import ModelSpec
 
@@ -28,6 +29,10 @@ def build(work: Work) -> JaxProgram:
 
 
 def _conv(layer: Conv, a: Inputs) -> jax.Array:
+    if layer.op == "custom":
+        term, kinds, combine = CUSTOM[layer.metric]
+        params = (a[f"parameter{i}"] for i in range(len(kinds)))
+        return memconv.custom_conv(functools.partial(term, jnp), a["x"], *params, combine=combine, **layer.options)
     if layer.op == "adder":
         return memconv.adder_conv(a["x"], a["kernel"], eta=ADDER_ETA, **layer.options)
     options = {"metric": layer.metric, **layer.options}

@@ -44,6 +44,7 @@ TORCH = formulas.Library(
     take_along=torch.take_along_dim,
     stop_gradient=torch.detach,
     softmax=torch.softmax,
+    logsumexp=torch.logsumexp,
     relu=torch.relu,
     convolve=_convolve,
 )

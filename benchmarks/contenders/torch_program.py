@@ -44,7 +44,7 @@ class TorchProgram:
         # processes, which pays only for a network's many GPU kernels.
         threads = 4 if isinstance(self.work, Step) and self.device == "cuda" else 1
         torch._inductor.config.compile_threads = threads
-        options = {"unroll_reductions_threshold": 17}
+        options: Any = {"unroll_reductions_threshold": 17}
         self.function = torch.compile(self.function, fullgraph=True, dynamic=False, options=options)
         self.load()
         seconds = self._timed()[1] - self._timed()[1]

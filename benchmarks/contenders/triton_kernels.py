@@ -12,13 +12,11 @@ the sum. Tiles past an edge read the last row or column again, and are not store
 import triton
 import triton.language as tl
 
-_tuned = triton.autotune(
-    [
-        triton.Config({"ROWS": rows, "COLUMNS": columns}, num_warps=warps)
-        for rows, columns, warps in ((64, 64, 2), (128, 64, 4), (64, 64, 4))
-    ],
-    key=[],
-)
+
+def _tuned(*outputs):  # noqa: ANN002
+    tiles = ((64, 64, 2), (128, 64, 4), (64, 64, 4))
+    configs = [triton.Config({"ROWS": rows, "COLUMNS": columns}, num_warps=warps) for rows, columns, warps in tiles]
+    return triton.autotune(configs, key=["N", "K", "F"], reset_to_zero=outputs)
 
 
 @triton.jit
@@ -36,7 +34,7 @@ def _add(pointers, values, mask, is_whole_sum: tl.constexpr):
         tl.atomic_add(pointers, values, mask, sem="relaxed")
 
 
-@_tuned
+@_tuned("y")
 @triton.jit
 def sums(
     starts, offsets, x, compared, weights, y,
@@ -57,7 +55,7 @@ def sums(
     _add(y + n[:, None] * F + f[None, :], total, n_inside[:, None] & f_inside[None, :], PART >= K)
 
 
-@_tuned
+@_tuned("d_x")
 @triton.jit
 def input_gradient(
     starts, offsets, x, compared_t, weights_t, g_t, d_x,
@@ -81,7 +79,7 @@ def input_gradient(
     _add(d_x + places, total, k_inside[:, None] & n_inside[None, :], False)
 
 
-@_tuned
+@_tuned("d_compared", "d_weights")
 @triton.jit
 def filter_gradients(
     starts, offsets, x, compared, weights, g, d_compared, d_weights,

@@ -1,39 +1,20 @@
-"""A peer with hand-written Triton kernels, called through jax-triton."""
+"""A peer with hand-written Triton kernels, called from PyTorch."""
 
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import jax_triton
 import numpy as np
+import torch
 import triton
 
 from benchmarks.contenders import formulas, triton_kernels
 from benchmarks.contenders.formulas import Function
-from benchmarks.contenders.jax_peers import JAX
-from benchmarks.contenders.jax_program import JaxProgram
+from benchmarks.contenders.torch_peers import TORCH
+from benchmarks.contenders.torch_program import TorchProgram
 from benchmarks.work import Conv, Inputs, Work
 
 # Enough programs to fill an H100's multiprocessors several times, where splitting a sum can give them.
 _PROGRAMS = 1024
-# XLA assembles the kernels, perhaps with an older ptxas than the one that Triton would write for.
-_OPTIONS = {"ptx_version": 88, "enable_fp_fusion": True}
-
-
-def _launch(kernel: Any, *arrays: jax.Array, outputs: list[jax.Array], grid: Any, **constants: Any) -> list[jax.Array]:
-    """Runs `kernel`, which adds to zeroed arrays like `outputs`."""
-    out_type = [jax.ShapeDtypeStruct(output.shape, jnp.float32) for output in outputs]
-    zeroed = tuple(range(len(outputs)))
-    return jax_triton.triton_call(
-        *arrays,
-        kernel=kernel,
-        out_type=out_type,
-        grid=grid,
-        zeroed_outputs=zeroed,
-        backend_options=_OPTIONS,
-        **constants,
-    )
 
 
 def _grid(rows: int, columns: int, summed: int) -> tuple[Any, int]:
@@ -55,37 +36,39 @@ def _addresses(layer: Conv) -> tuple[np.ndarray, np.ndarray]:
 
 
 def conv(layer: Conv) -> Function:
-    starts, offsets = _addresses(layer)
-    sizes = {"N": len(starts), "K": len(offsets), "F": layer.features}
+    tables = [torch.from_numpy(a).to("cuda" if torch.cuda.is_available() else "cpu") for a in _addresses(layer)]
+    sizes = {"N": len(tables[0]), "K": len(tables[1]), "F": layer.features}
     constants = sizes | {"TERM": "adder" if layer.op == "adder" else layer.metric}
 
-    def run(kernel: Any, axes: str, arrays: tuple[jax.Array, ...], outputs: list[Any]) -> list[jax.Array]:
+    def run(kernel: Any, axes: str, arrays: tuple[torch.Tensor, ...], *shapes: Any) -> list[torch.Tensor]:
         grid, part = _grid(*(sizes[axis] for axis in axes))
-        tables = jnp.asarray(starts), jnp.asarray(offsets)
-        return _launch(kernel, *tables, *arrays, outputs=outputs, grid=grid, PART=part, **constants)
+        outputs = [arrays[0].new_zeros(shape) for shape in shapes]
+        kernel[grid](*tables, *(a.contiguous() for a in arrays), *outputs, PART=part, **constants)
+        return outputs
 
-    @jax.custom_vjp
-    def contract(x: jax.Array, compared: jax.Array, weights: jax.Array) -> jax.Array:
-        sums = jax.ShapeDtypeStruct((len(starts), layer.features), jnp.float32)
-        return run(triton_kernels.sums, "NFK", (x, compared, weights), [sums])[0]
+    class Contract(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, *arrays: torch.Tensor) -> torch.Tensor:
+            context.save_for_backward(*arrays)
+            return run(triton_kernels.sums, "NFK", arrays, (sizes["N"], sizes["F"]))[0]
 
-    def backward(arrays: tuple[jax.Array, ...], g: jax.Array) -> tuple[jax.Array | None, ...]:
-        x, compared, weights = arrays
-        (d_x,) = run(triton_kernels.input_gradient, "KNF", (x, compared.T, weights.T, g.T), [x])
-        d_filters = run(triton_kernels.filter_gradients, "KFN", (*arrays, g), [compared, weights])
-        return (*formulas.scaled(layer, (d_x, d_filters[0])), None if layer.op == "adder" else d_filters[1])
+        @staticmethod
+        def backward(context: Any, g: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+            x, compared, weights = arrays = context.saved_tensors
+            (d_x,) = run(triton_kernels.input_gradient, "KNF", (x, compared.T, weights.T, g.T), x.shape)
+            d_filters = run(triton_kernels.filter_gradients, "KFN", (*arrays, g), compared.shape, weights.shape)
+            return (*formulas.scaled(layer, (d_x, d_filters[0])), None if layer.op == "adder" else d_filters[1])
 
-    contract.defvjp(lambda *arrays: (contract(*arrays), arrays), backward)
+    pads, shape = layer.geometry.pads, layer.output_shape
 
-    def apply(a: Inputs) -> jax.Array:
-        x = jnp.moveaxis(JAX.pad(a["x"], layer.geometry.pads), -1, 0).astype(jnp.float32)
+    def apply(a: Inputs) -> torch.Tensor:
+        x = TORCH.pad(a["x"], pads).moveaxis(-1, 0).float().contiguous()
         names = ("kernel" if layer.op == "adder" else "templates", "kernel")
-        filters = [a[name].reshape(-1, layer.features).astype(jnp.float32) for name in names]
-        y = contract(x, *filters).reshape(layer.output_shape)
-        return (-y if layer.op == "adder" else y).astype(layer.dtype)
+        y = Contract.apply(x, *(a[name].reshape(-1, layer.features).float() for name in names)).reshape(shape)
+        return (-y if layer.op == "adder" else y).to(a["x"].dtype)
 
     return apply
 
 
-def build(work: Work) -> JaxProgram:
-    return JaxProgram(work, formulas.function_of(JAX, work, conv))
+def build(work: Work) -> TorchProgram:
+    return TorchProgram(work, formulas.function_of(TORCH, work, conv))

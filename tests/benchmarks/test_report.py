@@ -79,7 +79,7 @@ def test_a_target_never_holds_for_want_of_a_measurement():
 
 def test_a_section_shows_shares_cuts_and_missing_peers_as_plain_text():
     result = case_result("U[B]", memconv=1, torch_compile="not installed").model_copy(update={"cut_from": 128})
-    text = report.section(Results(machine=MACHINE, cases={"similarity": result}), "plot.png")
+    text = report.full_tables(Results(machine=MACHINE, cases={"similarity": result}))
     for part in ("50% of instructions", r"U\[B\] (batch cut from 128)", "Not installed: torch.compile", "&lt;CPU&gt;"):
         assert part in text
 

@@ -139,3 +139,14 @@ def test_best_match_counts_positions_in_row_major_order(implementation):
     distance, position = memconv.best_match(x, x[4:6, 3:6, :, None], **options)
     assert_close(distance, [0])
     assert position.tolist() == [2 * 3 + 1]
+
+
+@pytest.mark.parametrize("metric", ["l1", "l2", "squared_l2"])
+@pytest.mark.parametrize("reduce", ["softmin", "min"])
+def test_an_infinite_sample_has_no_weight(distance, metric, reduce):
+    def results(*samples):
+        fn = jax.value_and_grad(lambda *args: distance(*args, metric=metric, reduce=reduce).sum(), (0, 1))
+        y, (dx, dk) = jax.jit(fn)(series(*samples), taps(0))
+        return np.array([y, *dx[:2, 0], dk.item(), dx[2:].sum()])
+
+    np.testing.assert_allclose(results(1, 2, np.inf, -np.inf), results(1, 2, 1e3, 1e3), 1e-6, equal_nan=False)

@@ -1,6 +1,10 @@
 """Which back end runs, and the code that it compiles to. These compile for a GPU, and need none."""
 
+import re
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from sass import compiled_kernels
 
 import memconv
+from benchmarks.terms import CUSTOM
 from memconv.memory._targets import compile_for
 
 KERNELS = ["sum_onto_inputs", "sum_onto_kernels", "sum_onto_outputs"]
@@ -98,7 +103,7 @@ def test_any_shape_compiles_without_spills(seed):
     x_shape = (batch, *x_shape[-len(shape) + 1 : -1], x_shape[-1] * scale)
     args = shaped(x_shape, shape, shape, dtype=(jnp.float32, jnp.bfloat16, jnp.float16)[seed % 3])
     fn = training_step(partial(memconv.similarity_conv, implementation="pallas", **options), 3)
-    _, found = compiled_kernels(fn, *args, target=("h100", "a100")[seed % 2])
+    _, found = compiled_kernels(fn, *args)
     assert [(kernel.name, kernel.spilled_bytes) for kernel in sorted(found, key=lambda k: k.name)] == [
         (name, 0) for name in KERNELS
     ]
@@ -130,3 +135,56 @@ def test_two_h100s_each_run_the_kernels_on_their_share(kind):
     text = compile_for("h100", training_step(memconv.similarity_conv, 3), *args).as_text()
     assert text.count('custom_call_target="mosaic_gpu') == 3
     assert "all-gather" not in text
+
+
+DISTANCES = [(128, 1000, 5), (10, 5, 200)]
+
+
+@needs_mosaic
+@pytest.mark.parametrize("batch", [1, 1024])
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        *[
+            (partial(memconv.distance_conv, per_channel=True, reduce=r), DISTANCES)
+            for r in (None, "min", "mean", "softmin")
+        ],
+        (partial(memconv.distance_conv, reduce="min"), [(128, 1000, 1), (100, 1, 200)]),
+        (partial(memconv.similarity_conv, feature_group_count=96), [(32, 56, 56, 96), *[(3, 3, 1, 96)] * 2]),
+        (partial(memconv.similarity_conv, strides=2), [(32, 224, 224, 3), *[(7, 7, 3, 64)] * 2]),
+    ],
+)
+def test_thin_layers_take_few_launches(fn, shapes, batch):
+    args = shaped((batch, *shapes[0][1:]), *shapes[1:])
+    text = compile_for("h100", training_step(fn, len(args)), *args, assemble=False).as_text()
+    assert " while(" not in text
+    assert 3 <= len(re.findall(r" (fusion|custom-call|copy)\(", text[text.index("\nENTRY") :])) <= 30
+
+
+@needs_mosaic
+@on_a_cpu
+@pytest.mark.parametrize("name", ["dilation", "gaussian", "p-norm", "mex", "kan"])
+def test_long_terms_do_not_spill(name):
+    term, params, combine = CUSTOM[name]
+    fn = partial(memconv.custom_conv, partial(term, jnp), combine=combine)
+    args = shaped((96, 32, 32, 64), *[(3, 3, 64, 64)] * len(params))
+    _, found = compiled_kernels(training_step(fn, len(args)), *args)
+    assert {(kernel.name, kernel.spilled_bytes) for kernel in found} == {(name, 0) for name in KERNELS}
+
+
+@needs_mosaic
+@on_a_cpu
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["t4", "l4", "a100", "rtx5090", "b200"])
+def test_every_kernel_assembles_for_other_cards(target):
+    """Each in a process of its own, as Mosaic assembles for one compute capability a process."""
+    program = f"""
+import jax, memconv
+from memconv.memory._targets import compile_for
+def loss(x, t):
+    reduced = sum(memconv.distance_conv(x, t, reduce=r).sum() for r in ("min", "softmin"))
+    return reduced + memconv.custom_conv(lambda x, t: jax.nn.gelu(x - t), x, t, combine="max").sum()
+args = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8, 99, 16), (3, 16, 32))]
+print(compile_for("{target}", jax.grad(loss, (0, 1)), *args).as_text().count('call_target="mosaic_gpu'))
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2])) == 8

@@ -1,8 +1,10 @@
 """XLA's planned temporaries, forward and backward, for this machine and for an H100."""
 
+import math
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import pytest
 from checks import needs_mosaic, shaped, training_step
 
@@ -18,11 +20,25 @@ def temporaries(fn, *shapes, target):
 
 @pytest.mark.parametrize("target", [None, H100])
 @pytest.mark.parametrize(
-    ("x_shape", "features"), [((128, 32, 32, 64), 64), ((96, 28, 28, 64), 96), ((127, 31, 31, 81), 81)]
+    ("x_shape", "features"),
+    [
+        ((128, 32, 32, 64), 64),
+        ((96, 28, 28, 64), 96),
+        ((127, 31, 31, 81), 81),
+        ((97, 29, 29, 65), 95),
+        ((64, 24, 24, 48), 72),
+    ],
 )
-def test_a_similarity_layer_holds_at_most_four_inputs(target, x_shape, features):
-    shape, (x,) = (3, 3, x_shape[-1], features), shaped(x_shape)
-    assert temporaries(memconv.similarity_conv, x_shape, shape, shape, target=target) <= 4 * x.size * 4
+def test_a_similarity_layer_holds_at_most_twice_its_input_and_output(target, x_shape, features):
+    shape, both = (3, 3, x_shape[-1], features), 4 * math.prod(x_shape[:-1]) * (x_shape[-1] + features)
+    assert temporaries(memconv.similarity_conv, x_shape, shape, shape, target=target) <= 2 * both
+
+
+@pytest.mark.parametrize("target", [None, H100])
+@pytest.mark.parametrize("combine", ["sum", "max", "logsumexp"])
+def test_a_custom_layer_holds_at_most_four_inputs(target, combine):
+    fn = partial(memconv.custom_conv, lambda x, t, w: w * jnp.exp(-((x - t) ** 2)), combine=combine)
+    assert temporaries(fn, (128, 32, 32, 64), (3, 3, 64, 64), (64,), target=target) <= 4 * 128 * 32 * 32 * 64 * 4
 
 
 @pytest.mark.parametrize("target", [None, H100])
@@ -46,3 +62,26 @@ def test_the_unreduced_map_needs_at_most_one_more_of_its_size(target):
 def test_normalising_long_windows_holds_none_of_them_whole():
     fn = partial(memconv.distance_conv, normalize=True, reduce="softmin")
     assert temporaries(fn, (64, 5000, 1), (500, 1, 50), target=None) <= 48 * MB  # The windows alone are 576 MB.
+
+
+@pytest.mark.parametrize("target", [None, H100])
+@pytest.mark.parametrize(
+    ("x_shape", "shape"),
+    [((1, 10**6, 1), (4096, 1, 4)), ((10**6, 1), (50_000, 1, 1)), ((1, 1080, 1920, 3), (64, 64, 3, 2))],
+)
+def test_a_long_normalised_window_holds_at_most_eight_inputs(target, x_shape, shape):
+    fn = partial(memconv.distance_conv, normalize=True, reduce="min")
+    assert temporaries(fn, x_shape, shape, target=target) <= 8 * 4 * math.prod(x_shape)
+
+
+@pytest.mark.parametrize("target", [None, H100])
+@pytest.mark.parametrize(("reduce", "normalize"), [(None, True), ("mean", True), ("softmin", True), ("softmin", False)])
+def test_no_temporary_grows_with_the_window(target, reduce, normalize):
+    fn = partial(memconv.distance_conv, normalize=normalize, reduce=reduce)
+    assert temporaries(fn, (1, 10**6, 1), (20_000, 1, 2), target=target) <= 100 * MB  # The windows are 78 GB.
+
+
+@needs_mosaic
+def test_an_output_of_four_gigabytes_compiles():
+    held = temporaries(memconv.similarity_conv, (1, 2048, 2048, 3), *[(3, 3, 3, 256)] * 2, target="h100")
+    assert held <= 1.1 * 2048 * 2048 * 256 * 4

@@ -63,3 +63,13 @@ def test_a_batch_that_the_mesh_does_not_divide():
     with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Auto,))):
         y = memconv.distance_conv(jnp.asarray(x), kernel, reduce="mean", lengths=np.array([6, 6, 6]))
     assert_close(y, oracle.distance(x, kernel, reduce="mean")[0])
+
+
+@pytest.mark.parametrize("way", ["auto", "explicit", "shard_map"])
+def test_a_custom_term_that_closes_over_a_learned_scalar(way):
+    def layer(x, t, gain):
+        return memconv.custom_conv(lambda x, t: jnp.tanh(jnp.exp(gain) * x - t), x, t, combine="logsumexp")
+
+    args = normal(np.random.default_rng(0), (4, 6, 2), (3, 2, 3), ())
+    value, gradients = jax.jit(jax.value_and_grad(lambda *args: layer(*args).sum(), range(3)))(*args)
+    jax.tree.map(assert_close, sharded_gradients(way, layer, *args), (value, *gradients))

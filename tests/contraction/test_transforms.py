@@ -80,11 +80,9 @@ def test_hessian(name):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_forward_mode_on_the_reference(name):
+def test_forward_mode(name):
     args, tangents = (tuple(normal(np.random.default_rng(seed), *SHAPES)) for seed in (0, 1))
-    _, got = jax.jit(partial(jax.jvp, lambda *a: jnp.sin(LAYERS[name](*a, implementation="reference")).sum()))(
-        args, tangents
-    )
+    _, got = jax.jit(partial(jax.jvp, lambda *a: jnp.sin(LAYERS[name](*a)).sum()))(args, tangents)
     assert_close(got, sum(map(np.vdot, jax.jit(gradient(LAYERS[name]))(*args), tangents)))
 
 
