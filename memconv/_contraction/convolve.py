@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from memconv import _names
 from memconv._contraction.backend import Backend
 from memconv._contraction.backends import reference
-from memconv._contraction.primitive import contract, traced
+from memconv._contraction.primitive import contract
 from memconv._contraction.sums import IDENTITY, OUTPUTS, Combine, Operands, Sum, summing_dtype
 from memconv._sharding import over_batch
 from memconv._window import Window
@@ -48,7 +48,7 @@ class Convolution:
         """The layer on `x` of shape `(N, *spatial, C)`."""
         operands = Operands((x,), kernels, tuple(outputs))
         if self.backend.implementation == "reference":
-            return reference.run(*traced(self.job(operands), operands))[0].astype(self.dtype)
+            return reference.run(self.job(operands), operands)[0].astype(self.dtype)
         return contract(self.job(operands), operands, self.backend)[0].astype(self.dtype)
 
     def on_any_batch(self, x: jax.Array, *kernels: jax.Array) -> jax.Array:

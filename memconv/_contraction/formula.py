@@ -1,5 +1,6 @@
 """A term as a flat list of operations on scalars: the form in which back ends read it."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -52,6 +53,11 @@ class Op:
     def apply(self, *args: jax.Array) -> jax.Array:
         assert self.primitive
         return self.primitive.bind(*args, **dict(self.params))
+
+
+def without_mesh() -> contextlib.AbstractContextManager[None]:
+    """A trace belongs to the mesh that it is made under. One of scalars needs none, and then fits under any."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 def _params(step: Step) -> dict[str, Any]:
@@ -125,7 +131,8 @@ class Formula:
         """`fn`, which takes groups of scalars of `dtypes` and returns a sequence of scalars."""
         types = tuple(tuple(map(np.dtype, group)) for group in dtypes)
         scalars = [tuple(jax.ShapeDtypeStruct((), dtype) for dtype in group) for group in types]
-        graph, builder = Graph(jax.make_jaxpr(lambda *groups: fn(*groups))(*scalars), inlined=CALLS), _Builder()
+        with without_mesh():
+            graph, builder = Graph(jax.make_jaxpr(lambda *groups: fn(*groups))(*scalars), inlined=CALLS), _Builder()
         operands = [
             builder.add(Op("operand", dtype, groups=frozenset([group]), place=(group, index)))
             for group, members in enumerate(types)

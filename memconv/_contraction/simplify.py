@@ -18,8 +18,8 @@ from memconv._contraction.sums import KERNELS, OUTPUTS, Operands, Sum, summing_d
 
 Arrays = Sequence[jax.Array]
 
-# Operations that give a finite result of moderate arguments.
-_FINITE = frozenset(
+# Operations that give a finite result of moderate arguments, and round alike on every back end.
+SIMPLE = frozenset(
     """operand constant abs add and bitcast_convert_type clamp convert_element_type eq ge gt le lt max min mul ne neg
     not or select_n sign square sub xor""".split()  # noqa: SIM905
 )
@@ -164,7 +164,7 @@ def zero_without_outputs(formula: Formula) -> Formula:
     """`formula`, which is linear in some outputs, made exactly 0 where they all are, even if its slope is infinite."""
     used = [op.place[1] for op in formula.ops if op.name == "operand" and op.place[0] == OUTPUTS]
     ops = formula.ops
-    risky = {i for i, op in enumerate(ops) if op.name not in _FINITE and dict(op.params).get("y", 0) <= 0}
+    risky = {i for i, op in enumerate(ops) if op.name not in SIMPLE and dict(op.params).get("y", 0) <= 0}
     if not risky or not used:
         return formula
     # Guarding what depends on the outputs alone costs nothing for each term.

@@ -9,24 +9,28 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from memconv._contraction.formula import CALLS, COPIES, folded
+from memconv._contraction.formula import CALLS, COPIES, folded, without_mesh
 from memconv._contraction.sums import Counts, Operands
 from memconv._jaxprs import Graph, Step, Value
 
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil
-    clamp clz complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor fma
-    fmuladd ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min
-    mul mulhi ne neg nextafter not one_minus_square or polygamma polynomial population_count pow real reduce_precision
-    regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin
-    sinh sqrt square sub tan tanh xor zeta""".split()  # noqa: SIM905
-) | frozenset(COPIES)
+# Elementwise operations that only XLA computes, and all others.
+SPECIAL = frozenset(
+    """bessel_i0e bessel_i1e clz complex conj digamma erf_inv igamma igamma_grad_a igammac imag lgamma mulhi nextafter
+    polygamma population_count real reduce_precision regularized_incomplete_beta zeta""".split()  # noqa: SIM905
+)
+_ELEMENTWISE = SPECIAL.union(
+    COPIES,
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
+    convert_element_type cos cosh div eq erf erfc exp exp2 expm1 floor fma fmuladd ge gt integer_pow is_finite le log
+    log1p log2 logistic lt max min mul ne neg not one_minus_square or polynomial pow rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor""".split(),  # noqa: SIM905
+)
 # No array that a term closes over is likely to have this shape.
 _PROBE = (17, 19)
 
 
-def check_elementwise(term: Callable[..., Any], count: int, dtype: jnp.dtype) -> None:
-    """Raises unless `term` of `count` arrays, and its derivative, compute each entry from that entry alone."""
+def check_elementwise(term: Callable[..., Any], count: int, dtype: jnp.dtype) -> set[str]:
+    """The operations of `term` of `count` arrays and of its derivative. Raises if one of them mixes entries."""
 
     def derivative(*arrays: jax.Array) -> Any:
         y, pullback = jax.vjp(lambda *arrays: jnp.asarray(term(*arrays), dtype), *arrays)
@@ -42,14 +46,15 @@ def check_elementwise(term: Callable[..., Any], count: int, dtype: jnp.dtype) ->
             "pass any other array to custom_conv as a parameter."
         )
         raise
-    _check_steps(Graph(program, inlined=CALLS))
+    names = _check_steps(Graph(program, inlined=CALLS))
     if getattr(result, "shape", None) != _PROBE or jnp.issubdtype(result.dtype, jnp.complexfloating):
         raise ValueError(f"term must return one real array of its arguments' shape {_PROBE}, got {result}")
     with jax.disable_jit(), contextlib.suppress(NotImplementedError):  # A term need not have a derivative.
-        _check_steps(Graph(jax.make_jaxpr(derivative)(*probes), inlined=CALLS))
+        names |= _check_steps(Graph(jax.make_jaxpr(derivative)(*probes), inlined=CALLS))
+    return names
 
 
-def _check_steps(graph: Graph) -> None:
+def _check_steps(graph: Graph) -> set[str]:
     varying = set(graph.inputs)
     for step in graph.steps:
         if varying.intersection(step.inputs):
@@ -58,6 +63,7 @@ def _check_steps(graph: Graph) -> None:
                 raise ValueError(
                     f"term must be elementwise in its arguments and scalars, but uses {step.name} at {step.line}"
                 )
+    return {step.name for step in graph.steps if varying.intersection(step.inputs)}
 
 
 def _is_uniform(value: Value) -> bool:
@@ -96,7 +102,7 @@ class Term:
     def of(cls, fn: Callable[..., Sequence[Any]], counts: Counts, dtype: jnp.dtype) -> tuple["Term", list[jax.Array]]:
         """`fn` as a term, and the traced scalars that it closes over, which the term takes as further kernels."""
         scalar, inside = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((), bool)
-        with jax.disable_jit():  # This writes out loops.
+        with jax.disable_jit(), without_mesh():  # The former writes out loops.
             graph = Graph(jax.make_jaxpr(lambda *args: fn(*args))(*((scalar,) * n for n in counts), inside))
 
         # Whatever follows from traced values alone is computed here, outside the sum.

@@ -1,5 +1,6 @@
 """A convolution of the user's own term."""
 
+import dataclasses
 import typing
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ from memconv import _checks
 from memconv._contraction.backend import Backend, Implementation
 from memconv._contraction.convolve import Convolution
 from memconv._contraction.sums import Combine, summing_dtype
-from memconv._contraction.terms import check_elementwise
+from memconv._contraction.terms import SPECIAL, Term, check_elementwise
 from memconv._window import Ints, Padding, Window
 
 
@@ -71,7 +72,15 @@ def custom_conv(
         if a.ndim > len(shape) or any(n not in (1, full) for n, full in zip(a.shape[::-1], shape[::-1], strict=False)):
             raise ValueError(f"params[{i}].shape={a.shape} must broadcast to params[0].shape={shape}")
     wide = summing_dtype(x, arrays)
-    check_elementwise(term, 1 + len(arrays), wide)
+    operations = check_elementwise(term, 1 + len(arrays), wide)
+    if implementation == "auto" and combine in ("max", "min") and operations & SPECIAL:
+        implementation = "xla"  # The gradient finds the winners by their bits, so all passes need one back end.
+    layer = Convolution(term, window, Backend.of(implementation, dtype), dtype, combine)
     with jax.named_scope("custom_conv"):
+        if implementation != "reference":
+            # What the term closes over joins the parameters, so that each device is given it as they are.
+            closed, captured = Term.of(lambda inputs, kernels, *_: [term(*inputs, *kernels)], (1, len(arrays), 0), wide)
+            arrays += [a.reshape(()) for a in captured]
+            layer = dataclasses.replace(layer, term=lambda x, *kernels: closed([x], kernels, [], True)[0])
         kernels = [a if a.shape == shape else jnp.broadcast_to(a.astype(wide), shape) for a in arrays]
-        return Convolution(term, window, Backend.of(implementation, dtype), dtype, combine).on_any_batch(x, *kernels)
+        return layer.on_any_batch(x, *kernels)

@@ -195,3 +195,14 @@ def test_only_the_arguments_and_the_result_are_kept(combine):
     fn = partial(custom_conv, lambda x, t: jnp.exp(-((x - t) ** 2)), combine=combine)
     kept = memconv.saved_residuals(fn, *shaped((4, 8, 8, 3), (3, 3, 3, 5)))
     assert kept.activation_bytes == (combine != "sum") * 4 * 8 * 8 * 5 * 4
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+@pytest.mark.parametrize("slope", [jnp.cos, lax.bessel_i0e])
+def test_every_pass_of_a_maximum_finds_the_same_winners(groups, slope):
+    """A depthwise layer, and a derivative that only XLA has, could each send one pass to another back end."""
+    bump = jax.custom_jvp(lambda d: jnp.tanh(d) * jnp.exp(d))
+    bump.defjvps(lambda change, _, d: change * slope(d))
+    x, t = normal(np.random.default_rng(0), (3, 40, 8), (3, 8 // groups, 8))
+    fn = partial(custom_conv, lambda x, t, b: bump(x - t) + b, combine="max", feature_group_count=groups)
+    assert jax.jit(jax.grad(lambda *args: fn(*args).sum(), range(3)))(x, t, 0.0)[2] == pytest.approx(960, abs=0.01)

@@ -28,7 +28,7 @@ def run(job: Sum, operands: Operands) -> list[jax.Array]:
     inside = patches(jnp.ones((1, *x.shape[1:]), bool), window)[..., None]
 
     def term(*scalars: jax.Array) -> jax.Array:
-        return job.term(*Operands.of(scalars, operands.counts), scalars[-1])[0]
+        return jnp.asarray(job.term(*Operands.of(scalars, operands.counts), scalars[-1])[0], dtype)
 
     arrays = [jax.lax.broadcast_to_rank(a, inside.ndim) for a in (*inputs, *kernels, *outputs, inside)]
     terms = jnp.vectorize(term)(*arrays)

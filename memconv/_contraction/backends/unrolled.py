@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from memconv._contraction.simplify import SIMPLE
 from memconv._contraction.sums import KERNELS, OUTPUTS, Operands, Sum, summing_dtype
 
 _MOST_TERMS, _THIN = 64, 4
@@ -20,6 +21,8 @@ _COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 
 def suits(job: Sum, operands: Operands) -> bool:
     *window, channels, features = operands.kernels[0].shape
+    if job.exact and any(op.name not in SIMPLE for op in job.term.ops):
+        return False  # Another back end takes the kernels' gradient, and must find the same winners.
     thin = max(channels, features // job.window.groups) < _THIN
     return job.onto != KERNELS and thin and math.prod(window) * channels <= _MOST_TERMS
 
