@@ -5,6 +5,7 @@ atomics, and needs none: it runs one block at a time.
 """
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -61,6 +62,21 @@ def add_row_sums(work: Work, tile: Tile, ref: Ref, value: jax.Array) -> None:
 def add_column_sums(work: Work, tile: Tile, ref: Ref, value: jax.Array) -> None:
     """Adds to `(row lanes, columns)`, so that no warp waits for another."""
     _add_whole(work, ref, functools.reduce(lax.add, thread_rows(tile, value)), layout(tile), 1)
+
+
+def add_thread_sums(work: Work, tile: Tile, ref: Ref, value: jax.Array) -> None:
+    """`ref[...] += value.sum(1)`, in which each thread adds its own part of each of its rows."""
+    if work.interpret:
+        ref[...] += value.sum(1)
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout(tile)))
+    def add(_: Any, target: Any, values: Any) -> None:
+        fusing = functools.partial(arith.addf, fastmath=arith.FastMathFlags.contract)
+        for row in itertools.batched(_entries(values), tile.thread_columns):
+            _add(target, functools.reduce(fusing, (entry for entry, *_ in row)), row[0][1])
+
+    add(ref, value)
 
 
 def add_at(work: Work, tile: Tile, ref: Ref, index: jax.Array, value: jax.Array) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -29,10 +30,14 @@ def pitches(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
+def digits(index: jax.Array, counts: Sequence[int]) -> list[jax.Array]:
+    """A flat index into an array of shape `counts`, as one index for each axis."""
+    return [lax.rem(lax.div(index, pitch), n) for n, pitch in zip(counts, pitches(counts), strict=True)]
+
+
 def offset_of(index: jax.Array, counts: Sequence[int], steps: Sequence[int]) -> jax.Array:
-    """Σ digit·step, over the digits that `index` has as a flat index into an array of shape `counts`."""
-    digits = zip(counts, pitches(counts), steps, strict=True)
-    return sum((lax.rem(lax.div(index, pitch), n) * step for n, pitch, step in digits if n > 1), jnp.int32(0))
+    """Σ digit·step, over those digits."""
+    return sum(map(operator.mul, digits(index, counts), steps), jnp.int32(0))
 
 
 def fitted(a: jax.Array, shape: Sequence[int], low: Sequence[int] | None = None) -> jax.Array:

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import tiles
-from pallas_kernels.geometry import pitches
+from pallas_kernels.geometry import digits
 from pallas_kernels.tiles import Tile
 from pallas_kernels.work import Arrays, Work
 
@@ -28,8 +28,11 @@ _WARPS = 4
 
 
 def layout(tile: Tile) -> Any:
-    """Warps lie along the rows. Mosaic refuses a level of tiling that divides nothing, so only the others are named."""
+    """Mosaic refuses a level of tiling that divides nothing, so only the others are named."""
     width, rows_a_warp = tile.column_lanes * tile.vector, tile.row_lanes // _WARPS
+    if tile.column_warps > 1:
+        tiling = plgpu.Tiling(((tile.row_lanes, width * tile.column_warps), (32, width)))
+        return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
     levels = [(tile.row_lanes, width), (rows_a_warp, width)]
     if tile.column_lanes == 1:
         return plgpu.Layout.TILED(plgpu.Tiling(tuple(levels)), warp_dims=(-4,), lane_dims=(-2,), vector_dim=-1)
@@ -84,10 +87,18 @@ def store_tile(ref: Ref, value: jax.Array) -> None:
         ref[...] = value.astype(ref.dtype)
 
 
-def load_vector(tile: Tile, ref: Ref, axis: int) -> jax.Array:
-    """A vector along `axis`, repeated along the other."""
-    vector = _load(ref, layout(tile).reduce(1 - axis))
+def load_flat(tile: Tile, ref: Ref, axis: int) -> jax.Array:
+    """A vector along `axis`."""
+    return _load(ref, layout(tile).reduce(1 - axis))
+
+
+def spread(tile: Tile, vector: jax.Array, axis: int) -> jax.Array:
+    """That vector, repeated along the other axis."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, tile.shape, [axis]), layout(tile))
+
+
+def load_vector(tile: Tile, ref: Ref, axis: int) -> jax.Array:
+    return spread(tile, load_flat(tile, ref, axis), axis)
 
 
 def load_vectors(tile: Tile, refs: Sequence[Sequence[Ref]]) -> list[list[jax.Array]]:
@@ -95,19 +106,19 @@ def load_vectors(tile: Tile, refs: Sequence[Sequence[Ref]]) -> list[list[jax.Arr
     return [[load_tile(tile, r) if r.ndim > 1 else load_vector(tile, r, axis) for r in refs[axis]] for axis in (0, 1)]
 
 
+def repeat(steps: int, unroll: int, step: Callable[[Any, Any], Any], carry: Any) -> Any:
+    """`carry = step(j, carry)` for each `j` in `range(steps)`, with `unroll` steps in each turn of a loop."""
+
+    def several(first: Any, count: int, carry: Any) -> Any:
+        return functools.reduce(lambda carry, u: step(first + u, carry), range(count), carry)
+
+    carry = lax.fori_loop(0, steps // unroll, lambda turn, carry: several(turn * unroll, unroll, carry), carry)
+    return several(steps - steps % unroll, steps % unroll, carry)
+
+
 def walk(lines: tuple[Any, Any], steps: int, unroll: int, line: Callable[[jax.Array], Any], carry: Any) -> Any:
-    """`carry = line(i)(j, carry)` for each `i` in `range(*lines)` and each `j` in `range(steps)`."""
-
-    def one_line(i: jax.Array, carry: Any) -> Any:
-        step = line(i)
-
-        def several(first: Any, count: int, carry: Any) -> Any:
-            return functools.reduce(lambda carry, u: step(first + u, carry), range(count), carry)
-
-        carry = lax.fori_loop(0, steps // unroll, lambda turn, carry: several(turn * unroll, unroll, carry), carry)
-        return several(steps - steps % unroll, steps % unroll, carry)
-
-    return lax.fori_loop(*lines, one_line, carry)
+    """`repeat` with the step `line(i)`, for each `i` in `range(*lines)`."""
+    return lax.fori_loop(*lines, lambda i, carry: repeat(steps, unroll, line(i), carry), carry)
 
 
 def accumulate(
@@ -140,20 +151,18 @@ def launch(
 ) -> list[jax.Array]:
     """Run `body(block index, *operands as refs, result refs)` for each block of `grid`, last axis fastest.
 
-    `results` are shapes, or arrays that the kernel adds to.
+    `results` are arrays that the kernel adds to, and then the shapes of those that it writes.
     """
     flat, structure = jax.tree.flatten([*operands, list(results)])
-    adds = not isinstance(results[0], jax.ShapeDtypeStruct)
+    added = [a for a in results if not isinstance(a, jax.ShapeDtypeStruct)]
 
     def kernel(*refs: Ref) -> None:
         # CUDA limits all grid axes but one to 65,535 blocks, so there is only that one.
-        block = lax.axis_index("block")
-        index = [lax.rem(lax.div(block, pitch), count) for count, pitch in zip(grid, pitches(grid), strict=True)]
-        body(index, *jax.tree.unflatten(structure, refs))
+        body(digits(lax.axis_index("block"), grid), *jax.tree.unflatten(structure, refs))
 
     call = plgpu.kernel(
         kernel,
-        out_type=() if adds else tuple(results),
+        out_type=tuple(results[len(added) :]),
         grid=(math.prod(grid),),
         grid_names=("block",),
         kernel_name=name,
@@ -164,7 +173,10 @@ def launch(
     )
     arrays = flat[: -len(results)]
 
-    def add_to_results(refs: Sequence[Ref]) -> None:
-        call(*arrays, *refs)
+    def add_to_results(refs: Any) -> None:
+        for ref, written in zip(refs[len(added) :], call(*arrays, *refs[: len(added)]), strict=True):
+            ref[...] = written
 
-    return list(pl.run_state(add_to_results)(list(results)) if adds else call(*arrays))
+    if not added:
+        return list(call(*arrays))
+    return list(pl.run_state(add_to_results)([*added, *map(jnp.zeros_like, results[len(added) :])]))

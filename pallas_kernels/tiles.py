@@ -28,14 +28,15 @@ class Tile:
     vector: int
     thread_rows: int
     thread_columns: int
+    column_warps: int = 1
 
     @property
     def row_lanes(self) -> int:
-        return THREADS // self.column_lanes
+        return THREADS // (self.column_lanes * self.column_warps)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.thread_rows * self.row_lanes, self.thread_columns * self.column_lanes
+        return self.thread_rows * self.row_lanes, self.thread_columns * self.column_lanes * self.column_warps
 
     @property
     def narrow(self) -> bool:
@@ -51,6 +52,16 @@ class Tile:
 
     def row_tiles(self, rows: int) -> int:
         return -(-rows // self.shape[0])
+
+
+# The tile of the pass that takes all gradients. Its lanes lie along the rows, so no row's sum crosses them.
+SHARED = Tile(1, 4, 2, 16, column_warps=4)
+
+
+def shares_a_pass(batch: int, channels: int, columns: int, resident: int) -> bool:
+    """Whether that pass fits: `resident` tiles stay in registers, and each position has a line of `batch` steps."""
+    whole = channels % SHARED.shape[0] == columns % SHARED.shape[1] == 0
+    return whole and batch >= 16 and resident * SHARED.thread_rows * SHARED.thread_columns <= _RESIDENT_REGISTERS
 
 
 @dataclasses.dataclass(frozen=True)

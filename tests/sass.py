@@ -28,7 +28,13 @@ def _innermost_loop(listing):
             code.append(instruction[1])
             if (jump := re.search(r"BRA.*`\((\S+)\)", line)) and jump[1] in labels:
                 loops.append(code[labels[jump[1]] :])
-    return collections.Counter(min((loop for loop in loops if loop.count("FADD") > 3), key=len, default=code))
+    return collections.Counter(
+        min(
+            (loop for loop in loops if loop.count("FADD") > 3 and ("REDG" in loop or "sum_onto_both" not in listing)),
+            key=len,
+            default=code,
+        )
+    )
 
 
 def compiled_kernels(fn, *args, target="h100"):

@@ -16,7 +16,7 @@ from memconv import _checks
 from memconv._contraction.backends import pallas, unrolled, xla
 from memconv._contraction.derivatives import finite_or_zero
 from memconv._contraction.formula import Formula
-from memconv._contraction.simplify import run_simplified
+from memconv._contraction.simplify import run_simplified, simplified
 from memconv._contraction.sums import Counts, Fold, Operands, Pullback, State, Sum, summing_dtype
 from pallas_kernels.cards import Card, current_card, why_unsupported
 
@@ -43,6 +43,16 @@ class Backend:
         """`job` in the form that suits `platform`."""
         job, operands = _with_padding_marked(job, operands)
         chosen = self._chosen(platform, job, operands)
+        if job.shared and not (
+            hasattr(chosen, "shares_a_pass") and chosen.shares_a_pass(*simplified(job, operands)[:2])
+        ):
+            results: list[jax.Array] = []
+            for part in job.apart():  # The barrier lets XLA hold one rearranged copy of an operand at a time.
+                results, operands = jax.lax.optimization_barrier((results, operands))
+                results += self.run(
+                    platform, dataclasses.replace(part, term=Formula.of(part.term, job.term.dtypes)), operands
+                )
+            return results
         if any(a.size == 0 for a in operands.flat):
             return [jnp.zeros(job.shape(operands), dtype) for dtype in job.dtypes]
         if platform != "cpu" and self.implementation != "pallas" and unrolled.suits(job, operands):

@@ -1,6 +1,7 @@
 """The derivative and the transpose of a windowed sum, as windowed sums of other terms."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -83,7 +84,7 @@ def transpose(contract: Contract, job: Sum, operands: Operands, cotangents: Arra
     counts, dtype = list(map(len, given)), summing_dtype(given)
     given[job.onto] += tuple(cotangents)
 
-    def transposed(onto: int, *groups: Any) -> Arrays:
+    def transposed(kinds: Sequence[int], *groups: Any) -> Arrays:
         def of_all(*new: jax.Array) -> Arrays:
             rest = iter(new)
             fixed = iter(a for group, count in zip(groups, counts, strict=False) for a in group[:count])
@@ -92,13 +93,16 @@ def transpose(contract: Contract, job: Sum, operands: Operands, cotangents: Arra
 
         scalars = [jax.ShapeDtypeStruct((), dtype)] * sum(linear.flat)
         every = jax.linear_transpose(of_all, *scalars)(tuple(groups[job.onto][counts[job.onto] :]))
-        return Operands.of(every, tuple(map(sum, linear)))[onto]
+        return [a for kind in kinds for a in Operands.of(every, tuple(map(sum, linear)))[kind]]
 
-    # The barriers let XLA hold one rearranged copy of an operand at a time, and keep none from the forward pass.
-    results: list[Arrays] = [[], [], []]
-    for onto in (KERNELS, INPUTS, OUTPUTS):
-        if dtypes := tuple(a.aval.dtype for a in operands[onto] if ad.is_undefined_primal(a)):
-            results, given = lax.optimization_barrier((results, given))
-            part = Sum(lambda *groups, onto=onto: transposed(onto, *groups), onto, job.window, dtypes, exact=job.exact)
-            results[onto] = contract(part, Operands(*given))
+    # The barrier keeps XLA from holding on to the forward pass's rearranged copies of the operands.
+    arrays, results = Operands(*lax.optimization_barrier(given)), list[Arrays]([[], [], []])
+    dtypes = [tuple(a.aval.dtype for a in group if ad.is_undefined_primal(a)) for group in operands]
+    for kinds in filter(None, ([kind for kind in kinds if dtypes[kind]] for kinds in ((KERNELS, INPUTS), (OUTPUTS,)))):
+        shared = len(dtypes[INPUTS]) if len(kinds) > 1 else 0
+        types = tuple(dtype for kind in kinds for dtype in dtypes[kind])
+        part = Sum(functools.partial(transposed, kinds), kinds[0], job.window, types, exact=job.exact, shared=shared)
+        found = iter(contract(part, arrays))
+        for kind in kinds:
+            results[kind] = [next(found) for _ in dtypes[kind]]
     return replaced([None] * len(linear.flat), linear.flat, list(itertools.chain(*results)))

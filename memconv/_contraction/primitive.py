@@ -7,6 +7,7 @@ for a CPU never imports or traces the GPU kernels.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,14 +69,32 @@ def register(primitive: Primitive, run: Callable[..., Sequence[jax.Array]]) -> N
 
 @_contract_p.def_abstract_eval
 def _result_types(*avals: Any, job: Sum, counts: Counts, backend: Backend) -> list[Any]:
-    shape = job.shape(Operands.of(avals, counts))
-    return [avals[0].update(shape=shape, dtype=dtype, weak_type=False) for dtype in job.dtypes]
+    shapes = [part.shape(Operands.of(avals, counts)) for part in _parts(job) for _ in part.dtypes]
+    return [
+        avals[0].update(shape=shape, dtype=dtype, weak_type=False)
+        for shape, dtype in zip(shapes, job.dtypes, strict=True)
+    ]
+
+
+def _parts(job: Sum) -> Sequence[Sum]:
+    return job.apart() if job.shared else [job]
+
+
+def _part_by_part(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """A rule that returns two lists with an entry for each result, for shared sums too."""
+
+    def joined(*args: Any, job: Sum, **params: Any) -> tuple[list[Any], ...]:
+        found = [rule(*args, job=part, **params) for part in _parts(job)]
+        return tuple(list(itertools.chain(*lists)) for lists in zip(*found, strict=True))
+
+    return joined
 
 
 def _run(platform: str, *flat: jax.Array, job: Sum, counts: Counts, backend: Backend) -> Sequence[jax.Array]:
     return backend.run(platform, job, Operands.of(flat, counts))
 
 
+@_part_by_part
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, job: Sum, counts: Counts, backend: Backend) -> Any:
     run = functools.partial(contract, backend=backend)
     return derivatives.jvp(run, job, Operands.of(primals, counts), Operands.of(tangents, counts))
@@ -83,9 +102,12 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, job: Sum, counts: C
 
 def _transpose(cotangents: Sequence[Any], *flat: Any, job: Sum, counts: Counts, backend: Backend) -> list[Any]:
     run = functools.partial(contract, backend=backend)
-    return derivatives.transpose(run, job, Operands.of(flat, counts), list(map(ad.instantiate_zeros, cotangents)))
+    given, operands = iter(map(ad.instantiate_zeros, cotangents)), Operands.of(flat, counts)
+    found = [derivatives.transpose(run, part, operands, [next(given) for _ in part.dtypes]) for part in _parts(job)]
+    return [None if each[0] is None else functools.reduce(jnp.add, each) for each in zip(*found, strict=True)]
 
 
+@_part_by_part
 def _batch(flat: Sequence[Any], axes: Sequence[int | None], *, job: Sum, counts: Counts, backend: Backend) -> Any:
     """The mapped axis joins the batch if all its members share kernels and gradients; otherwise, the groups."""
     size = next(a.shape[axis] for a, axis in zip(flat, axes, strict=True) if axis is not None)

@@ -1,8 +1,9 @@
 """Makes a term cheap, as one would by hand: what does not change along the sum is computed outside it.
 
-For `w·|x − t|`, autodiff's gradients take 11 operations a term. These rules leave 7.
+For `w·|x − t|`, autodiff's gradients take 11 operations a term. These rules leave 7, or 5 in one pass.
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -93,6 +94,7 @@ def _of_products(formula: Formula, products: Sequence[_Product]) -> Formula:
     """Factors that depend on few operands are multiplied first, so that a tile shares that work."""
     ops = formula.ops
     signed = {factor.index for product in products for factor in product.factors if factor.role == "sign"}
+    uses = collections.Counter(factor for product in products for factor in set(product.factors))
 
     def never_minus_zero(index: int, *args: jax.Array) -> jax.Array | None:
         """The sign bit of −0 would give |·| the slope −1 at 0. Only −0 − 0 gives it."""
@@ -105,12 +107,18 @@ def _of_products(formula: Formula, products: Sequence[_Product]) -> Formula:
 
     def multiplied(product: _Product, values: Arrays, dtype: Any) -> jax.Array:
         by_groups: dict[frozenset[int], list[jax.Array]] = {}
-        for index, role in sorted(product.factors, key=lambda f: (len(ops[f.index].groups), f.index)):
+        for index, role in sorted(product.factors, key=lambda f: (-uses[f], f.index)):
             if role != "sign":
                 value = values[index] if role == "value" else 1 / values[index]
                 by_groups.setdefault(ops[index].groups, []).append(value)
-        single = [functools.reduce(lax.mul, group) for groups, group in by_groups.items() if len(groups) < 2]
-        factors = single + [a for groups, group in by_groups.items() if len(groups) > 1 for a in group]
+        single = {groups: functools.reduce(lax.mul, group) for groups, group in by_groups.items() if len(groups) < 2}
+        # Several results have kernels of their own, and share the rest.
+        last = [single.pop(frozenset([KERNELS]))] if len(products) > 1 and {KERNELS} in list(single) else []
+        factors = [
+            *single.values(),
+            *(a for groups, group in by_groups.items() if len(groups) > 1 for a in group),
+            *last,
+        ]
         first, *rest = factors or [jnp.ones((), dtype)]
         first = first if product.coefficient == 1 else first * product.coefficient
         signs = (values[index] for index, role in product.factors if role == "sign")
@@ -118,7 +126,7 @@ def _of_products(formula: Formula, products: Sequence[_Product]) -> Formula:
 
     def results(*groups: Arrays) -> list[jax.Array]:
         values = formula.values(groups, never_minus_zero)
-        return [multiplied(p, values, ops[i].dtype) for p, i in zip(products, formula.results, strict=True)]
+        return [multiplied(p, values, ops[i].dtype) for p, i in zip(products, formula.results, strict=False)]
 
     return Formula.of(results, formula.dtypes)
 
@@ -182,14 +190,15 @@ def zero_without_outputs(formula: Formula) -> Formula:
     return Formula.of(guarded, formula.dtypes)
 
 
-def run_simplified(run: Callable[[Sum, Operands], Arrays], job: Sum, operands: Operands) -> list[jax.Array]:
-    """`job`, whose term is a `Formula`, by `run` on a cheaper one."""
+def simplified(job: Sum, operands: Operands) -> tuple[Sum, Operands, Callable[[Arrays], Arrays]]:
+    """A cheaper sum than `job`, whose term is a `Formula`; its operands; and the way from its results to `job`'s."""
     formula, wide = job.term, summing_dtype(operands)
     if job.combine != "sum":
-        return list(run(*hoisted(job, operands, KERNELS)))
+        return *hoisted(job, operands, KERNELS), list
     products, outside = _products(formula), []
+    onto_kernels = len(products) - job.shared if job.onto == KERNELS else 0
     for place, (coefficient, factors) in enumerate(products):
-        if job.onto == KERNELS:
+        if place < onto_kernels:
             steady = [f for f in factors if formula.ops[f.index].groups <= {KERNELS}]
             products[place] = _Product(1, tuple(f for f in factors if f not in steady))
             outside.append(_Product(coefficient, tuple(steady)))
@@ -197,10 +206,21 @@ def run_simplified(run: Callable[[Sum, Operands], Arrays], job: Sum, operands: O
             exact = not job.rooted and abs(math.frexp(coefficient)[0]) == 0.5 and abs(coefficient) >= 1
             products[place] = _Product(1 if exact else coefficient, factors)
             outside.append(_Product(coefficient if exact else 1, ()))
-    inner = dataclasses.replace(job, term=_of_products(formula, products))
-    if job.onto != KERNELS:
-        sums = run(*hoisted(inner, operands, KERNELS))
-        return [a if p.coefficient == 1 else a * p.coefficient for a, p in zip(sums, outside, strict=True)]
-    sums = run(*hoisted(dataclasses.replace(inner, dtypes=(wide,) * len(products)), operands, KERNELS))
-    scales = _of_products(formula, outside)([], [a.astype(wide) for a in operands.kernels], [])
-    return job.finished([a * scale for a, scale in zip(sums, scales, strict=True)])
+
+    def finish(sums: Arrays) -> Arrays:
+        kernels = [a.astype(wide) for a in operands.kernels]
+        scales = [
+            *_of_products(formula, outside[:onto_kernels])([], kernels, []),
+            *(p.coefficient for p in outside[onto_kernels:]),
+        ]
+        return [(a * scale).astype(dtype) for a, scale, dtype in zip(sums, scales, job.dtypes, strict=True)]
+
+    dtypes = (wide,) * onto_kernels + job.dtypes[onto_kernels:]
+    return *hoisted(
+        dataclasses.replace(job, term=_of_products(formula, products), dtypes=dtypes), operands, KERNELS
+    ), finish
+
+
+def run_simplified(run: Callable[[Sum, Operands], Arrays], job: Sum, operands: Operands) -> Arrays:
+    inner, operands, finish = simplified(job, operands)
+    return finish(run(inner, operands))

@@ -56,6 +56,8 @@ class Sum:
         rooted: onto OUTPUTS, whether a square root follows, before the result is rounded to its type.
         exact: whether each operation of the term must round on its own, with no fused multiply-add: the gradient of a
             maximum finds the winning terms by computing them again.
+        shared: onto KERNELS, how many last values go onto INPUTS instead, so that one pass can give both gradients.
+            Only a back end with `shares_a_pass` meets this.
     """
 
     term: Any
@@ -65,6 +67,17 @@ class Sum:
     combine: Combine = "sum"
     rooted: bool = False
     exact: bool = False
+    shared: int = 0
+
+    def apart(self) -> tuple["Sum", "Sum"]:
+        """A shared sum as one onto the kernels and one onto the inputs."""
+
+        def part(onto: int, values: slice) -> Sum:
+            return Sum(
+                lambda *groups: self.term(*groups)[values], onto, self.window, self.dtypes[values], exact=self.exact
+            )
+
+        return part(KERNELS, slice(-self.shared)), part(INPUTS, slice(-self.shared, None))
 
     def shape(self, operands: Operands) -> tuple[int, ...]:
         """The shape of each result."""

@@ -41,3 +41,13 @@ def implementation(request):
 @pytest.fixture(params=["xla", "cpu", "pallas"])
 def fused(request):
     return _ready(request)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the kernels that are launched."""
+    from pallas_kernels import skeleton
+
+    names, launch = set(), skeleton.launch
+    monkeypatch.setattr(skeleton, "launch", lambda name, *rest: names.add(name) or launch(name, *rest))
+    return names

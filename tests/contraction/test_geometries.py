@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import numpy as np
 import oracle
 import pytest
@@ -40,3 +41,46 @@ def test_distance(implementation, seed):
     args = normal(rng, x_shape, shape)
     fn = partial(memconv.distance_conv, implementation=implementation, **options)
     assert_matches(fn, oracle.distance(*args, **options), *args, tolerance=1e-4 if normalize else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "x_shape", "shape", "options"),
+    [
+        ("similarity", (17, 3, 64), (2, 64, 64), {"strides": 2, "padding": ((1, 0),)}),
+        ("adder", (16, 1, 2, 128), (1, 2, 64, 128), {"feature_group_count": 2}),
+        *[
+            pytest.param(*case, marks=pytest.mark.skipif(jax.default_backend() != "gpu", reason="slow to interpret"))
+            for case in [
+                ("similarity", (19, 9, 7, 128), (3, 3, 128, 64), {"kernel_dilation": (2, 1)}),
+                ("distance", (300, 6, 5, 64), (3, 2, 64, 192), {"strides": 2, "padding": "SAME"}),
+            ]
+        ],
+    ],
+)
+def test_wide_layers_take_all_gradients_in_one_kernel(kernels, launched, name, x_shape, shape, options):
+    args = normal(np.random.default_rng(0), x_shape, *[shape] * (1 + (name == "similarity")))
+    fn = partial(getattr(memconv, f"{name}_conv"), implementation="pallas", **options)
+    assert_matches(fn, getattr(oracle, name)(*args, **options), *args)
+    assert launched == {"sum_onto_outputs", "sum_onto_both"}
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "shape", "options", "names"),
+    [
+        ((2, 37, 2), (3, 2, 9), {"per_channel": True}, {"sum_onto_outputs", "scatter"}),
+        ((2, 9, 8, 2), (2, 3, 2, 37), {"reduce": "min", "strides": 2}, {"fold_positions", "scatter_at"}),
+        ((2, 9, 8, 2), (2, 3, 2, 37), {"reduce": "softmin", "strides": (1, 2)}, {"fold_positions", "pull_back"}),
+        ((1, 150, 1), (5, 1, 3), {"reduce": "mean", "metric": "l1"}, {"fold_positions", "pull_back"}),
+        (
+            (2, 7, 5),
+            (3, 1, 10),
+            {"feature_group_count": 5},
+            {"sum_onto_outputs", "sum_onto_inputs", "sum_onto_kernels"},
+        ),
+    ],
+)
+def test_thin_layers_and_reductions(kernels, launched, x_shape, shape, options, names):
+    args = normal(np.random.default_rng(0), x_shape, shape)
+    fn = partial(memconv.distance_conv, implementation="pallas", **options)
+    assert_matches(fn, oracle.distance(*args, **options), *args)
+    assert launched == names

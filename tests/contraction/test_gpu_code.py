@@ -66,18 +66,14 @@ def test_pallas_by_name_says_why_it_cannot_run():
         memconv.adder_conv(np.ones((2, 1)), np.ones((1, 1, 1)), implementation="pallas")
 
 
-def test_the_kernels_run_and_repeat_their_bits(kernels, monkeypatch):
+def test_the_kernels_run_and_repeat_their_bits(kernels, launched, monkeypatch):
     """Without a GPU, this also tests the one private import, through which interpret mode is seen."""
-    from pallas_kernels import skeleton
-
-    launched, launch = [], skeleton.launch
-    monkeypatch.setattr(skeleton, "launch", lambda name, *rest: launched.append(name) or launch(name, *rest))
     monkeypatch.setattr("memconv._contraction.backends.xla.Xla", None)
     g, *args = normal(np.random.default_rng(0), (3, 7, 5), (3, 7, 2), (2, 2, 5), (2, 2, 5))
     first, second = (
         value_and_gradients(partial(memconv.similarity_conv, implementation="pallas"), g, *args) for _ in "12"
     )
-    assert sorted(set(launched)) == KERNELS
+    assert sorted(launched) == KERNELS
     jax.tree.map(np.testing.assert_array_equal, first, second)
 
 
@@ -86,10 +82,11 @@ def test_the_kernels_run_and_repeat_their_bits(kernels, monkeypatch):
 def test_inner_loops_are_near_the_fewest_instructions():
     args = shaped((120, 32, 32, 64), (3, 3, 64, 64), (3, 3, 64, 64))
     _, found = compiled_kernels(training_step(memconv.similarity_conv, 3), *args)
-    assert sorted(kernel.name for kernel in found) == KERNELS
+    assert sorted(kernel.name for kernel in found) == ["sum_onto_both", "sum_onto_outputs"]
     for kernel in found:
-        most = {"sum_onto_outputs": 2.25, "sum_onto_inputs": 3.35, "sum_onto_kernels": 4.35}[kernel.name]
-        assert kernel.loop.total() / kernel.loop["FFMA"] <= most, kernel  # Each term has one fused multiply-add.
+        # Each term has one product forward, and two backward.
+        most, products = (2.3, 1) if kernel.name == "sum_onto_outputs" else (5.5, 2)
+        assert kernel.loop.total() * products / (kernel.loop["FFMA"] + kernel.loop["FMUL"]) <= most, kernel
         assert kernel.spilled_bytes == 0
 
 
@@ -169,7 +166,7 @@ def test_long_terms_do_not_spill(name):
     fn = partial(memconv.custom_conv, partial(term, jnp), combine=combine)
     args = shaped((96, 32, 32, 64), *[(3, 3, 64, 64)] * len(params))
     _, found = compiled_kernels(training_step(fn, len(args)), *args)
-    assert {(kernel.name, kernel.spilled_bytes) for kernel in found} == {(name, 0) for name in KERNELS}
+    assert {kernel.spilled_bytes for kernel in found} == {0}
 
 
 @needs_mosaic

@@ -5,6 +5,7 @@ Importing Mosaic takes a second, which a CPU never needs, so the kernels are imp
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from memconv._contraction.formula import Formula
 from memconv._contraction.rewrites import REWRITES
 from memconv._contraction.simplify import hoisted, zero_without_outputs
 from memconv._contraction.sums import INPUTS, OUTPUTS, Fold, Operands, Pullback, State, Sum
+from pallas_kernels import tiles
 from pallas_kernels.cards import Card, announced
 from pallas_kernels.geometry import Geometry
 from pallas_kernels.work import Work
@@ -26,6 +28,8 @@ from pallas_kernels.work import Work
 _SMALLEST_COPY, _LARGEST_ARRAY = 2**21, 2**30
 # A gradient onto fewer channels, or onto fewer entries of each filter, would leave its tiles empty.
 _FEWEST_CHANNELS, _FEWEST_ENTRIES = 6, 17
+# The most instructions of a term whose gradients fit into the registers together.
+_SHORT_TERM = 8
 
 # What Mosaic lowers, with about the instructions that it takes if not one.
 _NATIVE = dict.fromkeys(("add", "and", "convert_element_type", "eq", "ge", "gt", "le", "lt", "max", "min", "mul"), 1)
@@ -49,7 +53,18 @@ class Kernels:
     card: Card
     interpret: Any
 
+    def shares_a_pass(self, job: Sum, operands: Operands) -> bool:
+        """Whether one kernel should take all the gradients of a shared sum."""
+        job, operands = hoisted(job, operands, OUTPUTS)
+        (x, *_), (*_, channels, features) = operands.inputs, operands.kernels[0].shape
+        small = max(a.size for a in operands.flat) <= _LARGEST_ARRAY and self._work(job).instructions <= _SHORT_TERM
+        simple = job.shared == len(operands.outputs) == 1 and job.window.mode == "constant"
+        resident = len(operands.kernels) + len(job.dtypes) - 1
+        return small and simple and tiles.shares_a_pass(len(x), channels, features // job.window.groups, resident)
+
     def run(self, job: Sum, operands: Operands) -> Sequence[jax.Array]:
+        if job.shared:
+            return self._call(functools.partial(self._run_block, job), operands)
         x, features = operands.inputs[0], operands.kernels[0].shape[-1]
         positions = _LARGEST_ARRAY // max(x.shape[-1] * math.prod(job.window.strides), features)
         if job.onto == INPUTS and not _scatters(job, operands):
@@ -58,16 +73,18 @@ class Kernels:
         return self._call(lambda operands: list(in_blocks(self._run_block, job, operands, positions)), operands)
 
     def _run_block(self, job: Sum, operands: Operands) -> Sequence[jax.Array]:
-        from pallas_kernels import kernel_sums, position_sums, scattering
+        from pallas_kernels import both_sums, kernel_sums, position_sums, scattering
 
         dtypes, count = (jnp.float32,) if job.rooted else job.dtypes, len(job.dtypes)
         with self._tracing():
             if job.onto == OUTPUTS:
                 return job.finished(position_sums.sum_onto_outputs(self._work(job), *operands, dtypes))
-            if _scatters(job, operands):
+            if not job.shared and _scatters(job, operands):
                 counts = (count, 0, 0) if job.onto == INPUTS else (0, 0, count)
                 return job.finished(scattering.scatter(self._work(job), *operands, counts))
             job, operands = hoisted(job, operands, OUTPUTS)
+            if job.shared:
+                return job.finished(both_sums.sum_onto_both(self._work(job), *operands, count - 1))
             launch = position_sums.sum_onto_inputs if job.onto == INPUTS else kernel_sums.sum_onto_kernels
             return launch(self._work(job), *operands, dtypes)
 
