@@ -3,6 +3,7 @@
 This suits few channels, which would leave the other kernels' tiles empty, and cotangents that exist only in registers.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from pallas_kernels.work import Arrays, Work
 # How many of a term's values are summed onto the inputs, onto the statistics and onto the kernels, in that order.
 Counts = tuple[int, int, int]
 
-_ENTRIES_A_BLOCK = 16
+_TAPS_A_BLOCK, _UNROLL = 16, 4
 
 
 def scatter(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, counts: Counts) -> list[jax.Array]:
@@ -128,40 +129,59 @@ def _scattered(
 
 
 def scatter_at(
-    work: Work, x: jax.Array, kernel: jax.Array, starts: jax.Array, cotangent: jax.Array, counts: Counts
+    work: Work,
+    x: jax.Array,
+    kernel: jax.Array,
+    starts: jax.Array,
+    cotangent: jax.Array,
+    wrap: Callable[..., Any] | None,
 ) -> list[jax.Array]:
-    """The sums of a term over one window for each example and filter.
+    """The sums of a term's two values onto `x` and onto `kernel`, over one window for each example and filter.
 
-    `starts` and `cotangent` are `(N, F)`. The former says where each window's first channel lies in the flattened `x`.
+    Args:
+        starts: `(N, F)`, where each window's first channel lies in the flattened `x`.
+        cotangent: `(N, F)`, the term's output operand.
+        wrap: from `term(x, t)`, a channel's first value, `over_window(combine, term)` and the taps, to another term.
     """
     geometry, (batch, features), channels = work.geometry, starts.shape, kernel.shape[-2]
-    entries, tile = kernel.size // features, tiles.Tile(32, 1, min(-(-batch // 4), 4), 1)
-    grid = tile.row_tiles(batch), tile.column_tiles(features), -(-entries // _ENTRIES_A_BLOCK)
+    taps, tile = math.prod(geometry.window), tiles.Tile(32, 1, min(-(-batch // 4), 2), 1)
+    grid = tile.row_tiles(batch), tile.column_tiles(features), channels, 1 if wrap else -(-taps // _TAPS_A_BLOCK)
     shape = grid[0] * tile.shape[0], grid[1] * tile.shape[1]
     steps = [pitch * d for pitch, d in zip(pitches(x.shape)[1:], geometry.dilation, strict=False)]
 
     def body(block: Arrays, kernel_gmem: Ref, tiles_gmem: Sequence[Ref], refs: Sequence[Ref]) -> None:
-        x_gmem, *totals = refs
+        (x_gmem, dx_gmem, dk_gmem), (_, _, channel, share) = refs, block
         rows, columns = (skeleton.span(*span) for span in zip(block, tile.shape, shape, strict=False))
         first, g = (skeleton.load_tile(tile, ref.at[rows, columns]) for ref in tiles_gmem)
 
-        def step(k: jax.Array, _: None) -> None:
-            index = first + offset_of(k, (*geometry.window, channels), (*steps, 1))
-            operands = (
-                addressing.gather(work, tile, x_gmem, index),
-                skeleton.load_vector(tile, kernel_gmem.at[k, columns], 1),
+        def index(k: Any) -> jax.Array:
+            return first + channel + offset_of(jnp.int32(k), geometry.window, steps)
+
+        def operands(k: Any) -> tuple[jax.Array, jax.Array]:
+            return addressing.gather(work, tile, x_gmem, index(k)), skeleton.load_vector(
+                tile, kernel_gmem.at[k, channel, columns], 1
             )
-            values = [jnp.where(g != 0, value, 0) for value in work.term(operands[:1], operands[1:], [g])]
-            if counts[0]:
-                addressing.add_at(work, tile, totals[0], index, values[0])
-            if counts[2]:
-                addressing.add_column_sums(work, tile, totals[-1].at[:, k, columns], values[-1])
 
-        lax.fori_loop(*skeleton.share_of(entries, block[2], grid[2]), step, None)
+        def over_window(combine: str, term: Callable[..., jax.Array]) -> jax.Array:
+            start, add = skeleton.COMBINE[combine]
+            empty = skeleton.full(tile, jnp.float32(start), tile.shape[0])
+            return skeleton.repeat(taps, min(taps, _UNROLL), lambda k, total: add(total, term(*operands(k))), empty)
 
-    kernels = fitted(kernel.reshape(entries, features), (entries, shape[1]))
-    totals = [jnp.zeros(x.size, jnp.float32)] * counts[0] + [jnp.zeros((4, *kernels.shape), jnp.float32)] * counts[2]
-    # Pallas takes any array that Mosaic's own operations touch to be written, so x travels with the results.
+        def slopes(x: jax.Array, t: jax.Array) -> Arrays:
+            return work.term([x], [t], [g])
+
+        term = wrap(slopes, operands(0)[0], over_window, taps) if wrap else slopes
+
+        def step(k: jax.Array, _: None) -> None:
+            dx, dk = (jnp.where(g != 0, value, 0) for value in term(*operands(k)))
+            addressing.add_at(work, tile, dx_gmem, index(k), dx)
+            addressing.add_column_sums(work, tile, dk_gmem.at[:, k, channel, columns], dk)
+
+        lax.fori_loop(*skeleton.share_of(taps, share, grid[3]), step, None)
+
+    kernels = fitted(kernel.reshape(taps, channels, features), (taps, channels, shape[1]))
     operands, flat = [kernels, [fitted(starts, shape), fitted(cotangent, shape)]], x.ravel().astype(jnp.float32)
-    _, *totals = skeleton.launch("scatter_at", work, body, grid, operands, [flat, *totals])
-    return [a.reshape(x.shape) if a.ndim == 1 else a.sum(0)[:, :features].reshape(kernel.shape) for a in totals]
+    # Pallas takes any array that Mosaic's own operations touch to be written, so x travels with the results.
+    totals = [flat, jnp.zeros_like(flat), jnp.zeros((tile.row_lanes, *kernels.shape), jnp.float32)]
+    _, dx, dk = skeleton.launch("scatter_at", work, body, grid, operands, totals)
+    return [dx.reshape(x.shape), dk.sum(0)[..., :features].reshape(kernel.shape)]

@@ -25,6 +25,8 @@ Ref = Any
 Line = Callable[[jax.Array], tuple[Sequence[Ref], Sequence[Ref]]]
 
 _WARPS = 4
+# The start and the step of each combination.
+COMBINE = {"sum": (0, lax.add), "max": (-jnp.inf, lax.max), "min": (jnp.inf, lax.min)}
 
 
 def layout(tile: Tile) -> Any:
@@ -131,7 +133,7 @@ def accumulate(
     line: Callable[[jax.Array], Line],
 ) -> list[jax.Array]:
     """`count` tiles of Σ term(rows, columns), over the `steps` of `line(i)` for each `i` in `range(*lines)`."""
-    start, add = {"sum": (0, lax.add), "max": (-jnp.inf, lax.max), "min": (jnp.inf, lax.min)}[work.combine]
+    start, add = COMBINE[work.combine]
 
     def adding(i: jax.Array) -> Callable[[jax.Array, Arrays], Arrays]:
         refs = line(i)

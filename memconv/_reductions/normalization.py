@@ -6,7 +6,7 @@ which no square overflows or vanishes.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,12 +19,15 @@ from memconv._contraction.sums import summing_dtype
 from memconv._window import Window
 
 Statistics = tuple[jax.Array, jax.Array, jax.Array]
+Slopes = Callable[[jax.Array, jax.Array], Sequence[jax.Array]]
 
 
 def _statistics(first: jax.Array, over_window: Callable[..., jax.Array], taps: int) -> Statistics:
-    """`over_window(combine, term, *values)` combines `term(x, *values)` over each window."""
-    first = lax.stop_gradient(first)
-    largest = lax.stop_gradient(over_window("max", lambda x, first: jnp.abs(x - first), first))
+    """`over_window(combine, term, *values)` combines `term(x, *values)` over each window.
+
+    Neither `first` nor a maximum may have a gradient.
+    """
+    largest = over_window("max", lambda x, first: jnp.abs(x - first), first)
     constant = largest < jnp.finfo(largest.dtype).tiny
     scale = 1 / jnp.where(constant, 1, largest)
     mean = over_window("sum", lambda x, first, scale: (x - first) * scale, first, scale) / taps
@@ -41,11 +44,12 @@ def standardized(x: jax.Array, first: jax.Array, scale: jax.Array, mean: jax.Arr
 def z_normalized(a: jax.Array, axis: int) -> jax.Array:
     """`a`, whose windows lie along `axis`."""
     a = a.astype(summing_dtype(a))
+    still = lax.stop_gradient(a)
 
     def over_axis(combine: str, term: Callable[..., jax.Array], *values: jax.Array) -> jax.Array:
-        return getattr(jnp, combine)(term(a, *values), axis, keepdims=True)
+        return getattr(jnp, combine)(term(a if combine == "sum" else still, *values), axis, keepdims=True)
 
-    return standardized(a, *_statistics(lax.index_in_dim(a, 0, axis), over_axis, a.shape[axis]))
+    return standardized(a, *_statistics(lax.index_in_dim(still, 0, axis), over_axis, a.shape[axis]))
 
 
 def window_statistics(x: jax.Array, window: Window, backend: Backend) -> Statistics:
@@ -58,4 +62,26 @@ def window_statistics(x: jax.Array, window: Window, backend: Backend) -> Statist
         return layer(x if combine == "sum" else lax.stop_gradient(x), unused, outputs=values)
 
     first = x[:, *(slice(0, (n - 1) * s + 1, s) for n, s in zip(window.output_shape, window.strides, strict=True))]
-    return _statistics(first.astype(dtype), over_window, window.taps)
+    return _statistics(lax.stop_gradient(first).astype(dtype), over_window, window.taps)
+
+
+def through_normalization(slopes: Slopes, first: jax.Array, over_window: Callable[..., jax.Array], taps: int) -> Slopes:
+    """`slopes(x, t)`, a term's gradients in x and t, made those of the term of the normalised x.
+
+    `over_window(combine, term)` combines `term(x, t)` over one channel of each window, whose first value is `first`.
+    """
+    statistics = _statistics(
+        first, lambda combine, term, *values: over_window(combine, lambda x, _: term(x, *values)), taps
+    )
+
+    def z(x: jax.Array) -> jax.Array:
+        return standardized(x, *statistics)
+
+    mean = over_window("sum", lambda x, t: slopes(z(x), t)[0]) / taps
+    along = over_window("sum", lambda x, t: slopes(z(x), t)[0] * z(x)) / taps
+
+    def normalized(x: jax.Array, t: jax.Array) -> Sequence[jax.Array]:
+        dz, dt = slopes(z(x), t)
+        return statistics[1] * (dz - mean - z(x) * along), dt
+
+    return normalized

@@ -5,7 +5,6 @@ has the distance +inf, the position −1 and a gradient of 0.
 """
 
 import dataclasses
-import itertools
 import math
 from typing import Any
 
@@ -20,6 +19,7 @@ from memconv._contraction.sums import summing_dtype
 from memconv._patches import window_starts, windows_at
 from memconv._reductions import folds
 from memconv._reductions.distances import Distance
+from memconv._reductions.normalization import through_normalization
 from memconv._reductions.totals import Totals, kernel_gradients
 from memconv._sharding import varying_alike
 from memconv._window import Window
@@ -120,13 +120,10 @@ class _Winners:
 
     def in_one_kernel(self, platform: str, backend: Backend, args: Any, moving: Any, cotangents: Any) -> Any:
         x, filters, positions, least = args
-        if self.distance.normalize:
-            return None
         example, group = _indices(positions, self.window)
         starts = example * math.prod(x.shape[1:]) + window_starts(x, self.window, positions, group)
         cotangent = cotangents[0] * root_slope(least) if self.distance.rooted else cotangents[0]
-        job, operands = self.distance.job(self.window, _finite(x), filters)
-        sums = kernel_gradients(
-            "pull_back_at", platform, backend, job, operands, moving, jnp.asarray, starts, (cotangent,)
-        )
-        return sums and [a.astype(like.dtype) for a, like in zip(sums, itertools.compress(args, moving), strict=True)]
+        job, operands = dataclasses.replace(self.distance, normalize=False).job(self.window, _finite(x), filters)
+        more = starts, (cotangent,), through_normalization if self.distance.normalize else None
+        sums = kernel_gradients("pull_back_at", platform, backend, job, operands, (True, True), jnp.asarray, *more)
+        return sums and [a.astype(like.dtype) for a, like, wanted in zip(sums, args, moving, strict=False) if wanted]

@@ -70,6 +70,12 @@ def test_wide_layers_take_all_gradients_in_one_kernel(kernels, launched, name, x
         ((2, 37, 2), (3, 2, 9), {"per_channel": True}, {"sum_onto_outputs", "scatter"}),
         ((2, 9, 8, 2), (2, 3, 2, 37), {"reduce": "min", "strides": 2}, {"fold_positions", "scatter_at"}),
         ((2, 9, 8, 2), (2, 3, 2, 37), {"reduce": "softmin", "strides": (1, 2)}, {"fold_positions", "pull_back"}),
+        (
+            (5, 21, 2),
+            (6, 2, 3),
+            {"reduce": "min", "normalize": True},
+            {"sum_onto_outputs", "fold_positions", "scatter_at"},
+        ),
         ((1, 150, 1), (5, 1, 3), {"reduce": "mean", "metric": "l1"}, {"fold_positions", "pull_back"}),
         (
             (2, 7, 5),

@@ -146,7 +146,10 @@ DISTANCES = [(128, 1000, 5), (10, 5, 200)]
             (partial(memconv.distance_conv, per_channel=True, reduce=r), DISTANCES)
             for r in (None, "min", "mean", "softmin")
         ],
-        (partial(memconv.distance_conv, reduce="min"), [(128, 1000, 1), (100, 1, 200)]),
+        *[
+            (partial(memconv.distance_conv, reduce="min", normalize=n), [(128, 1000, 1), (100, 1, 200)])
+            for n in (False, True)
+        ],
         (partial(memconv.similarity_conv, feature_group_count=96), [(32, 56, 56, 96), *[(3, 3, 1, 96)] * 2]),
         (partial(memconv.similarity_conv, strides=2), [(32, 224, 224, 3), *[(7, 7, 3, 64)] * 2]),
     ],

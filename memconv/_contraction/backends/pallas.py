@@ -112,13 +112,15 @@ class Kernels:
 
         return self._call(gradients, operands, valid, each)
 
-    def pull_back_at(self, job: Sum, pullback: Pullback, operands: Operands, starts: jax.Array, each: State) -> Any:
+    def pull_back_at(
+        self, job: Sum, pullback: Pullback, operands: Operands, starts: jax.Array, each: State, wrap: Any
+    ) -> Any:
         from pallas_kernels import scattering
 
         def gradients(x: jax.Array, kernel: jax.Array, starts: jax.Array, each: State) -> list[jax.Array]:
             with self._tracing():
                 work = self._work(dataclasses.replace(job, term=pullback.term))
-                return scattering.scatter_at(work, x, kernel, starts, pullback.cotangent(*each), pullback.counts)
+                return scattering.scatter_at(work, x, kernel, starts, pullback.cotangent(*each), wrap)
 
         return (
             self._call(gradients, *operands.flat, starts, each) if operands.inputs[0].size <= _LARGEST_ARRAY else None
