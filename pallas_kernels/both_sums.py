@@ -43,7 +43,7 @@ def sum_onto_both(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, 
         in_channels = pl.ds(group * channels + rows.start, height)
         resident = [skeleton.load_tile(_TILE, ref.at[tap, rows, columns]) for ref in kernels_gmem]
 
-        def source(position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def source(position: jax.Array) -> tuple[Any, jax.Array]:
             """The flat input position that this tap reads, or a near one, and whether it lies inside the input."""
             axes = zip(
                 digits(position, geometry.output_shape),

@@ -48,7 +48,7 @@ def fold_positions(
     tile, runs_each = plan.tile, plan.runs.count // batch
     dtypes = [jnp.int32 if isinstance(value, int) else jnp.float32 for value in start]
     count = runs_each * plan.row_tiles
-    shares = min(count, -(-8 * work.card.multiprocessors // (batch * plan.groups * plan.column_tiles)))
+    shares = min(count, -(-4 * work.card.multiprocessors // (batch * plan.groups * plan.column_tiles)))
 
     def body(block: Arrays, walked: Walked, scalars: Sequence[Ref], positions: Ref, results: Sequence[Ref]) -> None:
         example, share, group, column_tile = block

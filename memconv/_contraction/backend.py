@@ -16,8 +16,8 @@ from memconv import _checks
 from memconv._contraction.backends import pallas, unrolled, xla
 from memconv._contraction.derivatives import finite_or_zero
 from memconv._contraction.formula import Formula
-from memconv._contraction.simplify import run_simplified, simplified
-from memconv._contraction.sums import Counts, Fold, Operands, Pullback, State, Sum, summing_dtype
+from memconv._contraction.simplify import hoisted, run_simplified, simplified
+from memconv._contraction.sums import OUTPUTS, Counts, Fold, Operands, Pullback, State, Sum, summing_dtype
 from pallas_kernels.cards import Card, current_card, why_unsupported
 
 Implementation = Literal["auto", "cpu", "pallas", "xla", "reference"]
@@ -41,20 +41,27 @@ class Backend:
 
     def run(self, platform: str, job: Sum, operands: Operands) -> Sequence[jax.Array]:
         """`job` in the form that suits `platform`."""
-        job, operands = _with_padding_marked(job, operands)
+        count, (job, operands) = len(operands.inputs), _with_padding_marked(job, operands)
         chosen = self._chosen(platform, job, operands)
-        if job.shared and not (
-            hasattr(chosen, "shares_a_pass") and chosen.shares_a_pass(*simplified(job, operands)[:2])
-        ):
-            results: list[jax.Array] = []
-            for part in job.apart():  # The barrier lets XLA hold one rearranged copy of an operand at a time.
-                results, operands = jax.lax.optimization_barrier((results, operands))
-                results += self.run(
-                    platform, dataclasses.replace(part, term=Formula.of(part.term, job.term.dtypes)), operands
-                )
-            return results
         if any(a.size == 0 for a in operands.flat):
-            return [jnp.zeros(job.shape(operands), dtype) for dtype in job.dtypes]
+            return [jnp.zeros(part.shape(operands), dtype) for part in job.apart() for dtype in part.dtypes]
+        if job.onto == OUTPUTS:
+            return self._run(platform, chosen, job, operands)
+        if platform != "cpu" or self.interpret:
+            # XLA fuses this with whatever makes the cotangent. A CPU's loops do it block by block.
+            job, operands = hoisted(job, operands, OUTPUTS)
+        together = (
+            job.shared and hasattr(chosen, "shares_a_pass") and chosen.shares_a_pass(*simplified(job, operands)[:2])
+        )
+        results: list[jax.Array] = []
+        for part in [job] if together else job.apart():
+            # With this barrier XLA holds one rearranged copy of an operand at a time, and none from the forward pass.
+            results, given = jax.lax.optimization_barrier((results, operands._replace(inputs=operands.inputs[:count])))
+            operands = given._replace(inputs=(*given.inputs, *map(jnp.ones_like, operands.inputs[count:])))
+            results += self._run(platform, chosen, part, operands)
+        return results
+
+    def _run(self, platform: str, chosen: Any, job: Sum, operands: Operands) -> Sequence[jax.Array]:
         if platform != "cpu" and self.implementation != "pallas" and unrolled.suits(job, operands):
             chosen = unrolled
         run = functools.partial(run_simplified, chosen.run)
@@ -130,7 +137,7 @@ def _with_padding_marked(job: Sum, operands: Operands) -> tuple[Sum, Operands]:
     formula: Formula = job.term
     if not any(3 in op.groups for op in formula.ops):
         return dataclasses.replace(job, term=dataclasses.replace(formula, dtypes=formula.dtypes[:3])), operands
-    operands = operands._replace(inputs=(*operands.inputs, jnp.ones_like(operands.inputs[0], jnp.bfloat16)))
+    operands = operands._replace(inputs=(*operands.inputs, jnp.ones_like(operands.inputs[0], jnp.int8)))
     dtypes = [[summing_dtype(operands)] * count for count in operands.counts]
     term = Formula.of(lambda *groups: formula(*groups, [groups[0][-1] != 0]), dtypes)
     return dataclasses.replace(job, term=term), operands

@@ -65,7 +65,7 @@ def jvp(contract: Contract, job: Sum, operands: Operands, tangents: Operands) ->
     def weight(inputs: Arrays, kernels: Arrays, outputs: Arrays, inside: jax.Array) -> Arrays:
         return [_weight(job, job.term(inputs, kernels, outputs[:-1], inside)[0], outputs[-1])]
 
-    @jax.checkpoint
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def normalized(operands: Operands, y: jax.Array, inputs: Arrays, kernels: Arrays, outputs: Arrays) -> Arrays:
         """The weights' own sum corrects them: equal extremes share, and the rounding of a large `y` cancels."""
         (total,), (change,) = (
@@ -95,8 +95,7 @@ def transpose(contract: Contract, job: Sum, operands: Operands, cotangents: Arra
         every = jax.linear_transpose(of_all, *scalars)(tuple(groups[job.onto][counts[job.onto] :]))
         return [a for kind in kinds for a in Operands.of(every, tuple(map(sum, linear)))[kind]]
 
-    # The barrier keeps XLA from holding on to the forward pass's rearranged copies of the operands.
-    arrays, results = Operands(*lax.optimization_barrier(given)), list[Arrays]([[], [], []])
+    arrays, results = Operands(*given), list[Arrays]([[], [], []])
     dtypes = [tuple(a.aval.dtype for a in group if ad.is_undefined_primal(a)) for group in operands]
     for kinds in filter(None, ([kind for kind in kinds if dtypes[kind]] for kinds in ((KERNELS, INPUTS), (OUTPUTS,)))):
         shared = len(dtypes[INPUTS]) if len(kinds) > 1 else 0

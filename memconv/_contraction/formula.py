@@ -154,6 +154,9 @@ class Formula:
         ops = tuple(dataclasses.replace(self.ops[i], args=tuple(new[a] for a in self.ops[i].args)) for i in new)
         return Formula(ops, tuple(new[i] for i in results), self.dtypes)
 
+    def only(self, results: slice) -> "Formula":
+        return self.computing(self.results[results])
+
     def values(self, groups: Sequence[Sequence[Any]], apply: Callable[..., Any] | None = None) -> list[jax.Array]:
         """The value of every operation. `apply(index, *args)` may give one in its own way, or return None."""
         shape, values = next((jnp.shape(a) for group in groups for a in group), ()), []  # type: ignore[var-annotated]

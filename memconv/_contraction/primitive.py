@@ -69,22 +69,18 @@ def register(primitive: Primitive, run: Callable[..., Sequence[jax.Array]]) -> N
 
 @_contract_p.def_abstract_eval
 def _result_types(*avals: Any, job: Sum, counts: Counts, backend: Backend) -> list[Any]:
-    shapes = [part.shape(Operands.of(avals, counts)) for part in _parts(job) for _ in part.dtypes]
+    shapes = [part.shape(Operands.of(avals, counts)) for part in job.apart() for _ in part.dtypes]
     return [
         avals[0].update(shape=shape, dtype=dtype, weak_type=False)
         for shape, dtype in zip(shapes, job.dtypes, strict=True)
     ]
 
 
-def _parts(job: Sum) -> Sequence[Sum]:
-    return job.apart() if job.shared else [job]
-
-
 def _part_by_part(rule: Callable[..., Any]) -> Callable[..., Any]:
     """A rule that returns two lists with an entry for each result, for shared sums too."""
 
     def joined(*args: Any, job: Sum, **params: Any) -> tuple[list[Any], ...]:
-        found = [rule(*args, job=part, **params) for part in _parts(job)]
+        found = [rule(*args, job=part, **params) for part in job.apart()]
         return tuple(list(itertools.chain(*lists)) for lists in zip(*found, strict=True))
 
     return joined
@@ -103,7 +99,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, job: Sum, counts: C
 def _transpose(cotangents: Sequence[Any], *flat: Any, job: Sum, counts: Counts, backend: Backend) -> list[Any]:
     run = functools.partial(contract, backend=backend)
     given, operands = iter(map(ad.instantiate_zeros, cotangents)), Operands.of(flat, counts)
-    found = [derivatives.transpose(run, part, operands, [next(given) for _ in part.dtypes]) for part in _parts(job)]
+    found = [derivatives.transpose(run, part, operands, [next(given) for _ in part.dtypes]) for part in job.apart()]
     return [None if each[0] is None else functools.reduce(jnp.add, each) for each in zip(*found, strict=True)]
 
 

@@ -209,7 +209,7 @@ def simplified(job: Sum, operands: Operands) -> tuple[Sum, Operands, Callable[[A
 
     def finish(sums: Arrays) -> Arrays:
         kernels = [a.astype(wide) for a in operands.kernels]
-        scales = [
+        scales: list[Any] = [
             *_of_products(formula, outside[:onto_kernels])([], kernels, []),
             *(p.coefficient for p in outside[onto_kernels:]),
         ]

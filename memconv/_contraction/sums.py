@@ -69,13 +69,13 @@ class Sum:
     exact: bool = False
     shared: int = 0
 
-    def apart(self) -> tuple["Sum", "Sum"]:
-        """A shared sum as one onto the kernels and one onto the inputs."""
+    def apart(self) -> tuple["Sum", ...]:
+        """A shared sum as one onto the kernels and one onto the inputs. Any other stays whole."""
+        if not self.shared:
+            return (self,)
 
         def part(onto: int, values: slice) -> Sum:
-            return Sum(
-                lambda *groups: self.term(*groups)[values], onto, self.window, self.dtypes[values], exact=self.exact
-            )
+            return Sum(self.term.only(values), onto, self.window, self.dtypes[values], exact=self.exact)
 
         return part(KERNELS, slice(-self.shared)), part(INPUTS, slice(-self.shared, None))
 

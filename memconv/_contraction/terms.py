@@ -1,6 +1,7 @@
 """A term as a traced function of scalars that closes over nothing, and the check that it is elementwise."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -131,6 +132,11 @@ class Term:
         args = zip([*Operands(*groups[:3]).flat, groups[3]], self.graph.inputs, strict=True)
         results = self.graph.run([_as(a, value.aval.dtype, value.aval.shape) for a, value in args], _run)
         return tuple(_as(result, self.dtype, ()) for result in results)
+
+    def only(self, results: slice) -> "Term":
+        graph = copy.copy(self.graph)
+        graph.outputs = graph.outputs[results]
+        return Term(graph, self.dtype)
 
     def __repr__(self) -> str:
         return f"Term({', '.join(step.name for step in self.graph.steps)})"

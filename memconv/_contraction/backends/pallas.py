@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from memconv._contraction.blocks import in_blocks
 from memconv._contraction.formula import Formula
 from memconv._contraction.rewrites import REWRITES
-from memconv._contraction.simplify import hoisted, zero_without_outputs
+from memconv._contraction.simplify import zero_without_outputs
 from memconv._contraction.sums import INPUTS, OUTPUTS, Fold, Operands, Pullback, State, Sum
 from pallas_kernels import tiles
 from pallas_kernels.cards import Card, announced
@@ -26,8 +26,8 @@ from pallas_kernels.work import Work
 # The kernels copy the operand that their taps slide over. In elements, a block's copy may be twice the input or this
 # small size; and nothing in a block may outgrow the kernels' 32-bit indices.
 _SMALLEST_COPY, _LARGEST_ARRAY = 2**21, 2**30
-# A gradient onto fewer channels, or onto fewer entries of each filter, would leave its tiles empty.
-_FEWEST_CHANNELS, _FEWEST_ENTRIES = 6, 17
+# A gradient onto fewer channels would leave its tiles empty.
+_FEWEST_CHANNELS = 6
 # The most instructions of a term whose gradients fit into the registers together.
 _SHORT_TERM = 8
 
@@ -55,21 +55,23 @@ class Kernels:
 
     def shares_a_pass(self, job: Sum, operands: Operands) -> bool:
         """Whether one kernel should take all the gradients of a shared sum."""
-        job, operands = hoisted(job, operands, OUTPUTS)
+        if job.window.mode != "constant" or max(a.size for a in operands.flat) > _LARGEST_ARRAY:
+            return False
+        if _scatters(job, operands):
+            return True
         (x, *_), (*_, channels, features) = operands.inputs, operands.kernels[0].shape
-        small = max(a.size for a in operands.flat) <= _LARGEST_ARRAY and self._work(job).instructions <= _SHORT_TERM
-        simple = job.shared == len(operands.outputs) == 1 and job.window.mode == "constant"
+        simple = job.shared == len(operands.outputs) == 1 and self._work(job).instructions <= _SHORT_TERM
         resident = len(operands.kernels) + len(job.dtypes) - 1
-        return small and simple and tiles.shares_a_pass(len(x), channels, features // job.window.groups, resident)
+        return simple and tiles.shares_a_pass(len(x), channels, features // job.window.groups, resident)
 
     def run(self, job: Sum, operands: Operands) -> Sequence[jax.Array]:
-        if job.shared:
-            return self._call(functools.partial(self._run_block, job), operands)
         x, features = operands.inputs[0], operands.kernels[0].shape[-1]
         positions = _LARGEST_ARRAY // max(x.shape[-1] * math.prod(job.window.strides), features)
         if job.onto == INPUTS and not _scatters(job, operands):
             copy = 2 * len(x) * math.prod(job.window.padded_shape) * x.shape[-1]
-            positions = min(positions, max(copy, _SMALLEST_COPY) // features)
+            positions = min(positions, max(copy, _SMALLEST_COPY) // (features * len(operands.outputs)))
+        if job.shared:
+            return self._call(functools.partial(self._run_block, job), operands)
         return self._call(lambda operands: list(in_blocks(self._run_block, job, operands, positions)), operands)
 
     def _run_block(self, job: Sum, operands: Operands) -> Sequence[jax.Array]:
@@ -79,10 +81,13 @@ class Kernels:
         with self._tracing():
             if job.onto == OUTPUTS:
                 return job.finished(position_sums.sum_onto_outputs(self._work(job), *operands, dtypes))
-            if not job.shared and _scatters(job, operands):
-                counts = (count, 0, 0) if job.onto == INPUTS else (0, 0, count)
-                return job.finished(scattering.scatter(self._work(job), *operands, counts))
-            job, operands = hoisted(job, operands, OUTPUTS)
+            if _scatters(job, operands):  # That kernel takes the inputs' values first.
+                first = job.shared or count
+                term = job.term.computing(job.term.results[-first:] + job.term.results[:-first])
+                sums = scattering.scatter(
+                    self._work(dataclasses.replace(job, term=term)), *operands, (first, 0, count - first)
+                )
+                return job.finished(sums[first:] + sums[:first])
             if job.shared:
                 return job.finished(both_sums.sum_onto_both(self._work(job), *operands, count - 1))
             launch = position_sums.sum_onto_inputs if job.onto == INPUTS else kernel_sums.sum_onto_kernels
@@ -149,10 +154,7 @@ class Kernels:
 
 
 def _scatters(job: Sum, operands: Operands) -> bool:
-    """Whether a gradient is better taken from each tile of the outputs. That reads them once, and copies none."""
-    *window, channels, features = operands.kernels[0].shape
-    if features // job.window.groups < 4 * channels:
-        return False
-    if job.onto == INPUTS:
-        return channels < _FEWEST_CHANNELS
-    return math.prod(window) * channels < _FEWEST_ENTRIES and len(operands.outputs) > 1
+    """Whether the inputs' gradient is better taken from each tile of the outputs, which reads them once in place."""
+    *_, channels, features = operands.kernels[0].shape
+    thin = channels < _FEWEST_CHANNELS and features // job.window.groups >= 4 * channels
+    return thin and (job.onto == INPUTS or job.shared > 0)
