@@ -64,7 +64,8 @@ class Backend:
     def _run(self, platform: str, chosen: Any, job: Sum, operands: Operands) -> Sequence[jax.Array]:
         if platform != "cpu" and self.implementation != "pallas" and unrolled.suits(job, operands):
             chosen = unrolled
-        run = functools.partial(run_simplified, chosen.run)
+        hoists = hasattr(chosen, "hoists") and chosen.hoists(job, operands)
+        run = functools.partial(run_simplified, chosen.run, hoist=not hoists)
         if job.combine != "logsumexp":
             return run(job, operands)
 

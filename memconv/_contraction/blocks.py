@@ -1,7 +1,7 @@
 """Cutting a windowed sum into blocks of positions, so that a back end's copies have a bounded size."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,9 @@ from jax import lax
 
 from memconv._chunking import block_shape
 from memconv._contraction.formula import Formula
-from memconv._contraction.simplify import zero_without_outputs
+from memconv._contraction.simplify import Run, zero_without_outputs
 from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum, summing_dtype
 from memconv._hints import threaded
-
-Run = Callable[[Sum, Operands], Sequence[jax.Array]]
 
 
 def in_blocks(run: Run, job: Sum, operands: Operands, positions: int) -> Sequence[jax.Array]:

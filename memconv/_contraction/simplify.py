@@ -18,6 +18,7 @@ from memconv._contraction.formula import Formula
 from memconv._contraction.sums import KERNELS, OUTPUTS, Operands, Sum, summing_dtype
 
 Arrays = Sequence[jax.Array]
+Run = Callable[[Sum, Operands], Arrays]
 
 # Operations that give a finite result of moderate arguments, and round alike on every back end.
 SIMPLE = frozenset(
@@ -190,11 +191,15 @@ def zero_without_outputs(formula: Formula) -> Formula:
     return Formula.of(guarded, formula.dtypes)
 
 
-def simplified(job: Sum, operands: Operands) -> tuple[Sum, Operands, Callable[[Arrays], Arrays]]:
+def simplified(job: Sum, operands: Operands, hoist: bool = True) -> tuple[Sum, Operands, Callable[[Arrays], Arrays]]:
     """A cheaper sum than `job`, whose term is a `Formula`; its operands; and the way from its results to `job`'s."""
     formula, wide = job.term, summing_dtype(operands)
+
+    def prepared(job: Sum) -> tuple[Sum, Operands]:
+        return hoisted(job, operands, KERNELS) if hoist else (job, operands)
+
     if job.combine != "sum":
-        return *hoisted(job, operands, KERNELS), list
+        return *prepared(job), list
     products, outside = _products(formula), []
     onto_kernels = len(products) - job.shared if job.onto == KERNELS else 0
     for place, (coefficient, factors) in enumerate(products):
@@ -216,11 +221,10 @@ def simplified(job: Sum, operands: Operands) -> tuple[Sum, Operands, Callable[[A
         return [(a * scale).astype(dtype) for a, scale, dtype in zip(sums, scales, job.dtypes, strict=True)]
 
     dtypes = (wide,) * onto_kernels + job.dtypes[onto_kernels:]
-    return *hoisted(
-        dataclasses.replace(job, term=_of_products(formula, products), dtypes=dtypes), operands, KERNELS
-    ), finish
+    return *prepared(dataclasses.replace(job, term=_of_products(formula, products), dtypes=dtypes)), finish
 
 
-def run_simplified(run: Callable[[Sum, Operands], Arrays], job: Sum, operands: Operands) -> Arrays:
-    inner, operands, finish = simplified(job, operands)
+def run_simplified(run: Run, job: Sum, operands: Operands, hoist: bool = True) -> Arrays:
+    """`hoist` is whether what depends on the kernels alone is computed ahead of `run`."""
+    inner, operands, finish = simplified(job, operands, hoist)
     return finish(run(inner, operands))

@@ -17,6 +17,7 @@ from memconv._contraction.backends.cpu import functions, instructions, processor
 from memconv._contraction.backends.cpu.loops import Kernel
 from memconv._contraction.backends.cpu.nest import RESULT, Problem
 from memconv._contraction.backends.cpu.plan import Plan, planned
+from memconv._contraction.blocks import reversed_sum
 from memconv._contraction.formula import Formula, Rewrites
 from memconv._contraction.simplify import hoisted
 from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Fold, Operands, State, Sum, summing_dtype
@@ -24,6 +25,10 @@ from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Fold, Operands, 
 _COMBINE: dict[str, Any] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 # With this many terms for each output, what depends on the outputs alone is worth an array of its own.
 _REUSE = 32
+# With fewer filters in a group, adding each window to the input's gradient may cost more than its terms.
+_FEW_FILTERS = 16
+# Kernels of more entries leave the cache, so what depends on them alone is computed as they are packed.
+_LARGE_KERNEL = 2**16
 
 
 def _vocabulary(dtype: np.dtype) -> tuple[Collection[str], Rewrites]:
@@ -43,12 +48,22 @@ def why_not(term: Formula) -> str | None:
     return f"the loops have no {op.name} in {wide}, which the term uses at {op.source}" if op else None
 
 
+def hoists(job: Sum, operands: Operands) -> bool:
+    """Whether the loops compute what depends on the kernels alone ahead of the sum themselves."""
+    return operands.kernels[0].size > _LARGE_KERNEL and not job.exact
+
+
 def run(job: Sum, operands: Operands) -> Sequence[jax.Array]:
-    kernel, wide = operands.kernels[0], summing_dtype(operands)
+    window, kernel, wide = job.window, operands.kernels[0], summing_dtype(operands)
     if job.onto == INPUTS and kernel.size >= _REUSE * kernel.shape[-1] and not job.exact:
         job, operands = hoisted(job, operands, OUTPUTS)
-    padded = operands._replace(inputs=tuple(job.window.pad(x) for x in operands.inputs))
     plan = _plan(job, operands)
+    thin = kernel.shape[-1] // window.groups < _FEW_FILTERS
+    if job.onto == INPUTS and thin and window.mode == "constant" and max(window.strides) == 1:
+        as_layer = reversed_sum(job, operands)
+        if _plan(*as_layer).cycles < plan.cycles:
+            return run(*as_layer)
+    padded = operands._replace(inputs=tuple(map(window.pad, operands.inputs)))
     rooted = job.rooted and plan.writes_once and plan.copies == 1
     results = _call(plan, dataclasses.replace(job, rooted=rooted), padded, [wide] * len(job.dtypes))
     sums = [plan.layouts[RESULT].restored(_COMBINE[job.combine](a, 0)) for a in results]
@@ -80,7 +95,7 @@ def _step(fold: Fold, wide: np.dtype) -> Formula:
 @functools.lru_cache(256)
 def _lowered(formula: Formula, wide: np.dtype) -> Formula:
     """Without the user's lines, which must not enter a kernel's key."""
-    formula = formula.rewritten(*_vocabulary(wide))
+    formula = functions.with_positive_powers(formula).rewritten(*_vocabulary(wide))
     return dataclasses.replace(formula, ops=tuple(dataclasses.replace(op, source="") for op in formula.ops))
 
 

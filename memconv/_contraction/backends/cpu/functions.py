@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from memconv._contraction.formula import Rewrites
+from memconv._contraction.formula import Formula, Rewrites
 from memconv._contraction.rewrites import REWRITES, fitted
 
 # Adding this to a small number rounds it to an integer, which the sum's lowest bits then hold.
@@ -89,6 +89,20 @@ def _wave(x: jax.Array, half_turns: float) -> jax.Array:
     r = _minus_multiple(x, n - half_turns if half_turns else n, math.pi, 3)
     value = _fused(r * (square := r * r), _polynomial(square, fitted(_sin_quotient, 0, 2.55, 4)), r)
     return _float(_bits(value) ^ (_bits(shifted) << 31))
+
+
+def with_positive_powers(formula: Formula) -> Formula:
+    """A power of an absolute value, as in a p-norm, needs none of the cases of a negative base."""
+    ops = formula.ops
+    powers = {i for i, op in enumerate(ops) if op.name == "pow" and ops[op.args[0]].name == "abs"}
+
+    def apply(index: int, *args: jax.Array) -> jax.Array | None:
+        if index not in powers:
+            return None
+        x, y = args[0], args[1].astype(args[0].dtype)
+        return jnp.where((y == 0) | (x == 1), 1, jnp.exp(y * jnp.log(x)))
+
+    return formula.changed(apply) if powers else formula
 
 
 FLOAT32: Rewrites = {

@@ -6,6 +6,8 @@ for each block of rows and summed steps:
         for each tile of rows:
             for each summed step: add the terms to the tile
             store the tile, or fold it
+
+Without packing, rows and columns go in the order of their axes.
 """
 
 import dataclasses
@@ -112,7 +114,9 @@ class _Loops:
 
     def _blocks(self, axes: Sequence[int], spans: Spans) -> Values:
         if not axes:
-            return self._tiles(self.columns, spans, self._column, [])
+            if self.plan.packs:
+                return self._tiles(self.columns, spans, self._column, [])
+            return self._tiles(sorted(self.rows + self.columns), spans, self._tile, [])
         b, (i, *rest) = self.b, axes
         (low, high, _), block = spans[i], self.axes[i].block
         if block >= self.axes[i].task:
@@ -205,8 +209,7 @@ class _Loops:
             value = self._evaluator(spans, {})
             return [self._slots(spans, state[0], lambda at, *what: self.b.write(at, value(*what), count))]
 
-        if self.plan.packs:
-            self._tiles(self.summed, spans, pack, [self.panel])
+        self._tiles(self.summed, spans, pack, [self.panel])
         return self._tiles(self.rows, spans, self._tile, [])
 
     def _tile(self, spans: Spans, _: Values) -> Values:

@@ -44,6 +44,10 @@ class Axis:
     task: int = 1
 
     @property
+    def vectors(self) -> int:
+        return -(-self.size // self.lanes)
+
+    @property
     def tasks(self) -> int:
         return -(-self.size // self.task)
 
@@ -158,7 +162,9 @@ def _merged(axes: Sequence[Axis]) -> list[Axis]:
     merged = [axes[0]]
     for axis in axes[1:]:
         outer = merged[-1]
-        if outer.lanes == 1 and outer.strides == tuple(stride * axis.size for stride in axis.strides):
+        # Threads could no longer divide the inner one, which is worth it only to fill vectors.
+        worth_it = outer.shared == axis.shared or axis.size % axis.lanes
+        if worth_it and outer.lanes == 1 and outer.strides == tuple(stride * axis.size for stride in axis.strides):
             merged[-1] = dataclasses.replace(axis, size=outer.size * axis.size, shared=outer.shared or axis.shared)
         else:
             merged.append(axis)

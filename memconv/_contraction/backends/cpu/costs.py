@@ -1,0 +1,135 @@
+"""Estimates how many cycles a tile takes, to choose among tiles."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+
+from memconv._contraction.backends.cpu.nest import POSITION, RESULT, Axis
+from memconv._contraction.formula import Formula
+
+# What a core does in a cycle.
+_OPERATIONS, _LOADS = 3, 2
+# The cycles that an addition, the start of a tile and a cache line take.
+_LATENCY, _TILE_START, _LINE = 4, 12, 0.5
+# The cycles that one more instruction must save in each run, to repay its compilation.
+_COMPILING = 300
+# Operations that count as other than one.
+_WEIGHTS = {"constant": 0, "operand": 0, "bitcast_convert_type": 0, "xor": 0, "neg": 0, "div": 10, "sqrt": 14}
+_UNROLLS = (2, 3, 4, 5, 6, 7, 8, 10, 12)
+# With fewer summed steps, the held operand is read where it lies, and each array in its own order.
+_PACKED_STEPS = 16
+
+# How many vectors a tile has along some of the axes.
+Unrolls = dict[int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """The instructions of a term.
+
+    Attributes:
+        operations: how many depend on each set of groups.
+        values: how many values each group hands to the rest of the term.
+        additions: the results that no fused multiply-add takes in.
+        spare: the registers for constants and intermediate values.
+        ending: the instructions for each finished vector.
+    """
+
+    operations: dict[frozenset[int], float]
+    values: collections.Counter[int]
+    additions: int
+    results: int
+    spare: int
+    ending: float
+
+    @classmethod
+    def of(cls, term: Formula, step: Formula | None) -> "Work":
+        operations: dict[frozenset[int], float] = collections.defaultdict(float)
+        for op in term.ops:
+            operations[op.groups] += _WEIGHTS.get(op.name, 1)
+        handed = {i for op in term.ops if len(op.groups) > 1 for i in op.args}.union(term.results)
+        values = collections.Counter(min(term.ops[i].groups) for i in handed if len(term.ops[i].groups) == 1)
+        additions = sum(term.ops[i].name != "mul" for i in term.results)
+        spare = 2 + min(sum(op.name == "constant" for op in (*term.ops, *(step.ops if step else ()))), 8)
+        ending = sum(_WEIGHTS.get(op.name, 1) for op in step.ops) if step else 4 * len(term.results)
+        return cls(operations, values, additions, len(term.results), spare, ending)
+
+    def least_cycles(self, axes: Sequence[Axis]) -> float:
+        """No tile does better."""
+        each = self.additions + sum(count for groups, count in self.operations.items() if len(groups) > 1)
+        return each / _OPERATIONS * math.prod(axis.vectors for axis in axes)
+
+
+def copying(entries: int) -> int:
+    """The cycles of a transposed copy. One that leaves the cache also takes memory that the sum should not need."""
+    return entries * (2 if entries < 2**21 else 10)
+
+
+def _collides(axes: Sequence[Axis], axis: Axis) -> bool:
+    """Whether steps along `axis` shift a vector of the result by a part of its length, which stalls its next load."""
+    windows_meet = axis.shared and axes[-1].shared and axes[-1].role != "summed"
+    return windows_meet and axis.lanes == 1 and 0 < axis.strides[RESULT] < axes[-1].lanes
+
+
+def tiles(axes: Sequence[Axis], most: int) -> list[Unrolls]:
+    """Tiles of at most `most` vectors, along up to three inner rows and columns. A fold meets its positions in order."""
+    positions = [i for i, axis in enumerate(axes) if axis.strides[POSITION]]
+    able = [i for i, a in enumerate(axes) if a.vectors > 1 and i not in positions[:-1] and not _collides(axes, a)]
+    found: list[Unrolls] = [{}]
+    for role in ("row", "column"):
+        for i in [i for i in able if axes[i].role == role][-2:]:
+            found += [
+                tile | {i: unroll}
+                for tile in found
+                for unroll in _UNROLLS
+                if unroll <= axes[i].vectors and len(tile) < 3 and math.prod(tile.values()) * unroll <= most
+            ]
+    return found
+
+
+def cycles(axes: Sequence[Axis], unrolls: Unrolls, work: Work, held: int, registers: int) -> tuple[float, bool]:
+    """The whole sum's, and whether the held operand should be packed."""
+    counts = [-(-axis.vectors // unrolls.get(i, 1)) for i, axis in enumerate(axes)]
+    summed = [axis for axis in axes if axis.role == "summed"]
+    steps, rows = (math.prod(n for n, a in zip(counts, axes, strict=True) if a.role == r) for r in ("summed", "row"))
+    streams = [any(axis.strides[group] for axis in summed) for group in range(RESULT)]
+    collides = any(_collides(axes, axis) for axis in axes)
+    packs = rows > 2 and steps >= _PACKED_STEPS
+
+    def distinct(kinds: Collection[int]) -> float:
+        """How many vectors of a tile differ in these arrays. Positions and taps that move alike meet."""
+        lengths: dict[tuple[int, ...], float] = {}
+        for i in unrolls:
+            if any(move := tuple(axes[i].strides[kind] * axes[i].lanes for kind in kinds)):
+                lengths[move] = lengths.get(move, 1) + axes[i].vectors / counts[i] - 1
+        return math.prod(lengths.values())
+
+    def lines(group: int) -> float:
+        """How many new cache lines a step meets."""
+        apart = math.prod(unrolls[i] for i in unrolls if axes[i].strides[group] * axes[i].lanes >= 8)
+        return apart * min(summed[-1].strides[group] * summed[-1].lanes / 16, 1)
+
+    size, tile = math.prod(unrolls.values()), distinct([RESULT, POSITION])
+    loaded = [work.values[group] * distinct([group]) for group in range(RESULT)]
+    moving = sorted(n for n, moves in zip(loaded, streams, strict=True) if moves)
+    steady, free = sum(loaded) - sum(moving), registers - math.ceil(tile) * work.results - work.spare - sum(moving[:-1])
+    if free < 0 and size > 1:
+        return math.inf, False
+    inner, outer = work.additions * distinct(range(POSITION + 1)), 0.0
+    for groups, count in work.operations.items():
+        if groups == {held} and packs:
+            inner += (count + 2 * work.values[held]) * distinct(groups) / rows
+        elif any(streams[group] for group in groups):
+            inner += count * distinct(groups)
+        else:
+            outer += count * distinct(groups)
+    # What stays the same along the sum is read from the stack if no register is left.
+    loads = sum(moving) + max(steady - max(free, 0), 0)
+    waiting = _LINE * sum(work.values[g] * lines(g) for g in range(RESULT) if streams[g] and not (packs and g == held))
+    step = max(inner / _OPERATIONS + loads / (4 * _LOADS) + waiting + 0.5, loads / _LOADS, _LATENCY * size / tile)
+    ending = work.ending + 10 * work.results * (axes[-1].role == "summed" or collides)
+    outer = _TILE_START + (outer + tile * ending) / _OPERATIONS + steady / _LOADS
+    ragged = sum(0 < axis.size % (axis.lanes * unrolls.get(i, 1)) < axis.size for i, axis in enumerate(axes))
+    code = 2**ragged * size * (sum(work.operations.values()) + ending)
+    return math.prod(counts) * (step + outer / steps) + _COMPILING * code, packs
