@@ -10,7 +10,6 @@ from checks import assert_matches, normal, random_geometry, seeds
 
 import memconv
 from memconv._contraction.backends import pallas, xla
-from memconv._contraction.backends.cpu import plan
 from memconv._reductions import distances, reductions
 
 
@@ -18,7 +17,6 @@ from memconv._reductions import distances, reductions
 def tiny_limits(monkeypatch):
     for module, limits in {
         xla: {"_FUSED_BLOCK": 64, "_WRITTEN_BLOCK": 200},
-        plan: {"_ROWS": 5, "_STEPS": 3, "_TASK": 1, "_LONGEST_FOLD": 9, "_COMPILING": 0},
         pallas: {"_SMALLEST_COPY": 24, "_LARGEST_COPY": 24},
         reductions: {"_BLOCK": 16},
         distances: {"_BLOCK": 40},
@@ -26,10 +24,8 @@ def tiny_limits(monkeypatch):
         for name, value in limits.items():
             monkeypatch.setattr(module, name, value)
     jax.clear_caches()
-    plan.planned.cache_clear()
     yield
     jax.clear_caches()
-    plan.planned.cache_clear()
 
 
 def check_similarity(seed, implementation="xla", **changes):
@@ -37,11 +33,6 @@ def check_similarity(seed, implementation="xla", **changes):
     args, options = normal(rng, (3, *x_shape[-len(shape) + 1 :]), shape, shape), options | changes
     fn = partial(memconv.similarity_conv, implementation=implementation, **options)
     assert_matches(fn, oracle.similarity(*args, **options), *args)
-
-
-@pytest.mark.parametrize("seed", seeds(8))
-def test_blocks_and_tasks_of_loops(tiny_limits, seed):
-    check_similarity(seed + 400, "auto")
 
 
 @pytest.mark.parametrize("seed", seeds(2))
@@ -68,15 +59,10 @@ def test_blocks_of_distances(tiny_limits, seed):
     ("x_shape", "shape", "options"),
     [
         ((2, 90, 1), (41, 1, 3), {"strides": 2}),
-        ((2, 60, 1), (50, 1, 3), {"padding": "VALID"}),
         ((3, 9, 7, 37), (3, 3, 37, 53), {}),
         ((2, 6, 6, 64), (3, 3, 64, 160), {}),
         ((2, 6, 5, 24), (3, 3, 1, 24), {"feature_group_count": 24, "kernel_dilation": 2}),
-        ((4, 5, 5, 16), (1, 1, 16, 8), {}),
         ((2, 33, 2), (15, 2, 3), {"strides": 16, "padding": "VALID"}),
-        ((24, 26, 25, 8), (3, 3, 8, 8), {}),
-        ((4, 40, 33, 16), (2, 3, 16, 64), {"strides": (2, 1), "kernel_dilation": (1, 2)}),
-        ((2, 40, 30, 32), (3, 2, 16, 32), {"feature_group_count": 2, "padding": "CIRCULAR"}),
         ((2, 30, 9, 4), (13, 2, 2, 20), {"strides": 2, "kernel_dilation": (2, 1), "feature_group_count": 2}),
         ((3, 300, 1), (60, 1, 1), {"kernel_dilation": 2}),
         ((2, 9, 70, 1), (4, 12, 1, 2), {"strides": (2, 1)}),

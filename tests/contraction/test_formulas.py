@@ -53,6 +53,6 @@ def test_a_term_costs_what_it_would_by_hand(monkeypatch, fn, operations):
         found.append(len(ops))
         return [jnp.zeros(job.shape(operands), dtype) for dtype in job.dtypes]
 
-    monkeypatch.setattr(backend, "run_simplified", lambda _, *args: simplified(record, *args))
+    monkeypatch.setattr(backend, "run_simplified", lambda _, *args, **options: simplified(record, *args))
     jax.jit(training_step(fn, 3)).lower(*shaped((2, 11, 3), (2, 3, 7), (2, 3, 7)))
     assert found == operations

@@ -1,12 +1,12 @@
 """The back end for CPUs: loops that LLVM compiles from the term, for the shapes at hand.
 
-`nest` describes the loops, `plan` cuts them, `loops` and `instructions` write them, and `runtime` runs them.
+`nest` describes the loops, `plan` cuts them, `kernels`, `loops` and `instructions` write them, and `runtime` runs them.
 """
 
 import dataclasses
 import functools
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from memconv._contraction.backends.cpu import functions, instructions, processor, runtime
-from memconv._contraction.backends.cpu.loops import Kernel
+from memconv._contraction.backends.cpu.kernels import FoldKernel, Kernel, PullbackKernel
 from memconv._contraction.backends.cpu.nest import RESULT, Problem
-from memconv._contraction.backends.cpu.plan import Plan, planned
+from memconv._contraction.backends.cpu.plan import Plan, planned, planned_pullback
 from memconv._contraction.blocks import reversed_sum
 from memconv._contraction.formula import Formula, Rewrites
 from memconv._contraction.simplify import hoisted
-from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Fold, Operands, State, Sum, summing_dtype
+from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Fold, Operands, Pullback, State, Sum, summing_dtype
 
 _COMBINE: dict[str, Any] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 # With this many terms for each output, what depends on the outputs alone is worth an array of its own.
@@ -65,7 +65,7 @@ def run(job: Sum, operands: Operands) -> Sequence[jax.Array]:
             return run(*as_layer)
     padded = operands._replace(inputs=tuple(map(window.pad, operands.inputs)))
     rooted = job.rooted and plan.writes_once and plan.copies == 1
-    results = _call(plan, dataclasses.replace(job, rooted=rooted), padded, [wide] * len(job.dtypes))
+    results = _call(Kernel, plan, dataclasses.replace(job, rooted=rooted), padded)
     sums = [plan.layouts[RESULT].restored(_COMBINE[job.combine](a, 0)) for a in results]
     if job.onto == INPUTS:
         unpad = jax.linear_transpose(job.window.pad, jax.ShapeDtypeStruct(job.shape(operands), wide))
@@ -77,9 +77,28 @@ def run(job: Sum, operands: Operands) -> Sequence[jax.Array]:
 def fold(fold: Fold, job: Sum, operands: Operands, valid: jax.Array, rate: jax.Array) -> State:
     step = _step(fold, rate.dtype)
     plan = _plan(job, operands, step)
-    parts = _call(plan, job, operands, step.dtypes[0], valid, rate, step=step, start=fold.start)
+    parts = _call(functools.partial(FoldKernel, step=step, start=fold.start), plan, job, operands, valid, rate)
     states = (jax.vmap(plan.layouts[RESULT].restored, out_axes=-1)(a) for a in parts)
     return fold.reduce(rate, tuple(a.reshape(len(valid), operands.kernels[0].shape[-1], -1) for a in states), 2)
+
+
+def pull_back(job: Sum, pullback: Pullback, operands: Operands, valid: jax.Array, each: State) -> State | None:
+    if operands.outputs or not (plan := planned_pullback(_problem(job, operands, True), *_machine(operands))):
+        return None
+    wide, (inputs, _, kernels) = summing_dtype(operands), pullback.counts
+
+    def cotangent(new: Sequence[jax.Array], each: Sequence[jax.Array]) -> list[jax.Array]:
+        total, position, valid = new
+        return [jnp.where(position < valid, pullback.cotangent(total, *each), 0)]
+
+    kind = functools.partial(
+        PullbackKernel,
+        cotangent=_lowered(Formula.of(cotangent, [[wide, np.int32, np.int32], [wide] * len(each)]), wide),
+        gradients=_lowered(pullback.term, wide),
+        onto=(onto := (INPUTS,) * inputs + (KERNELS,) * kernels),
+    )
+    sums = _call(kind, plan, dataclasses.replace(job, rooted=False), operands, valid, *(a.astype(wide) for a in each))
+    return tuple(a.sum(0).reshape(operands[group][0].shape) for a, group in zip(sums, onto, strict=True))
 
 
 @functools.lru_cache(256)
@@ -99,29 +118,32 @@ def _lowered(formula: Formula, wide: np.dtype) -> Formula:
     return dataclasses.replace(formula, ops=tuple(dataclasses.replace(op, source="") for op in formula.ops))
 
 
+def _problem(job: Sum, operands: Operands, folds: bool) -> Problem:
+    window, batch, (channels, features) = job.window, len(operands.inputs[0]), operands.kernels[0].shape[-2:]
+    has_outputs = bool(operands.outputs) or not folds
+    return Problem(window.after_padding(), batch, channels, features // window.groups, job.onto, folds, has_outputs)
+
+
+def _machine(operands: Operands) -> tuple[Any, ...]:
+    return summing_dtype(operands).itemsize, processor.host().registers, os.cpu_count()
+
+
 def _plan(job: Sum, operands: Operands, step: Formula | None = None) -> Plan:
-    window, wide, (channels, features) = job.window, summing_dtype(operands), operands.kernels[0].shape[-2:]
-    batch, filters = len(operands.inputs[0]), features // window.groups
-    problem = Problem(
-        window.after_padding(), batch, channels, filters, job.onto, bool(step), bool(operands.outputs or not step)
-    )
-    return planned(problem, _lowered(job.term, wide), step, wide.itemsize, processor.host().registers, os.cpu_count())
+    term = _lowered(job.term, summing_dtype(operands))
+    return planned(_problem(job, operands, bool(step)), term, step, *_machine(operands))
 
 
 def _call(
-    plan: Plan, job: Sum, operands: Operands, dtypes: Sequence[Any], *more: jax.Array, **folding: Any
+    kind: Callable[..., Kernel], plan: Plan, job: Sum, operands: Operands, *more: jax.Array
 ) -> Sequence[jax.Array]:
-    """Each result as `(copies, entries)`."""
     wide = summing_dtype(operands)
 
-    def stored(kind: int, a: jax.Array) -> jax.Array:
-        """The loops widen half precision for free only in what they read once."""
-        as_it_is = a.dtype in (jnp.bfloat16, jnp.float16) and kind in (plan.held, job.onto, KERNELS)
-        return plan.layouts[kind].arranged(a if as_it_is else a.astype(wide))
+    def stored(group: int, a: jax.Array) -> jax.Array:
+        """The loops widen half precision for free only in what they do not read again for each tile."""
+        as_it_is = a.dtype in (jnp.bfloat16, jnp.float16) and group != INPUTS and group in (plan.held, job.onto)
+        return plan.layouts[group].arranged(a if as_it_is else a.astype(wide))
 
-    operands = Operands(*(tuple(stored(kind, a) for a in group) for kind, group in enumerate(operands)))
-    types = tuple(tuple(a.dtype for a in group) for group in operands)
-    term = _lowered(job.term, wide)
-    kernel = Kernel(processor.host(), plan, term, types, job.combine, job.rooted, job.exact, **folding)
-    results = [jax.ShapeDtypeStruct((plan.copies, plan.layouts[RESULT].size), dtype) for dtype in dtypes]
-    return runtime.call(kernel, [*operands.flat, *more], results)
+    operands = Operands(*(tuple(stored(group, a) for a in members) for group, members in enumerate(operands)))
+    types = tuple(tuple(a.dtype for a in members) for members in operands)
+    kernel = kind(processor.host(), plan, _lowered(job.term, wide), types, job.combine, job.rooted, job.exact)
+    return runtime.call(kernel, [*operands.flat, *more])

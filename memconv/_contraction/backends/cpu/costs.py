@@ -10,8 +10,8 @@ from memconv._contraction.formula import Formula
 
 # What a core does in a cycle.
 _OPERATIONS, _LOADS = 3, 2
-# The cycles that an addition, the start of a tile and a cache line take.
-_LATENCY, _TILE_START, _LINE = 4, 12, 0.5
+# The cycles that an addition, the start of a tile, each unbroken run of its result, and a cache line take.
+_LATENCY, _TILE_START, _RUN, _LINE = 4, 12, 20, 0.5
 # The cycles that one more instruction must save in each run, to repay its compilation.
 _COMPILING = 300
 # Operations that count as other than one.
@@ -129,7 +129,8 @@ def cycles(axes: Sequence[Axis], unrolls: Unrolls, work: Work, held: int, regist
     waiting = _LINE * sum(work.values[g] * lines(g) for g in range(RESULT) if streams[g] and not (packs and g == held))
     step = max(inner / _OPERATIONS + loads / (4 * _LOADS) + waiting + 0.5, loads / _LOADS, _LATENCY * size / tile)
     ending = work.ending + 10 * work.results * (axes[-1].role == "summed" or collides)
-    outer = _TILE_START + (outer + tile * ending) / _OPERATIONS + steady / _LOADS
+    runs = tile / unrolls.get(len(axes) - 1, 1) if axes[-1].role != "summed" and counts[-1] > 1 else 1
+    outer = _TILE_START + _RUN * runs + (outer + tile * ending) / _OPERATIONS + steady / _LOADS
     ragged = sum(0 < axis.size % (axis.lanes * unrolls.get(i, 1)) < axis.size for i, axis in enumerate(axes))
     code = 2**ragged * size * (sum(work.operations.values()) + ending)
-    return math.prod(counts) * (step + outer / steps) + _COMPILING * code, packs
+    return math.prod(counts) * (step + outer / min(steps, 256)) + _COMPILING * code, packs

@@ -1,6 +1,6 @@
 """The function that XLA calls, in LLVM's assembly. It follows `xla/ffi/api/c_api.h`, which jaxlib ships.
 
-Its one attribute holds a kernel's key, the number of tasks, and how many bytes of each result start as zeros. It starts
+Its one attribute holds a kernel's key, the number of tasks, and how many bytes of each array start as zeros. It starts
 a helper on each other thread of XLA's pool, and joins them. All take tasks from one counter, and whichever finishes the
 last task tells XLA, so no thread ever waits for another.
 """
@@ -97,8 +97,8 @@ end:
   ret ptr %found
 }
 
-; Writes the addresses of a list's buffers to `to`, clears `zeros` bytes of each, and returns where `to` then ends.
-define internal ptr @gather(ptr %list, ptr %to, i64 %zeros) {
+; Writes the addresses of a list's buffers to `to`, and clears as many bytes of each as `zeros` lists.
+define internal void @gather(ptr %list, ptr %to, ptr %zeros) {
 start:
   %fields = load %List, ptr %list
   %count = extractvalue %List %fields, 2
@@ -112,13 +112,14 @@ each:
   %data = load ptr, ptr %data_at
   %slot = getelementptr ptr, ptr %to, i64 %i
   store ptr %data, ptr %slot
-  call void @llvm.memset.p0.i64(ptr %data, i8 0, i64 %zeros, i1 false)
+  %bytes_at = getelementptr i64, ptr %zeros, i64 %i
+  %bytes = load i64, ptr %bytes_at
+  call void @llvm.memset.p0.i64(ptr %data, i8 0, i64 %bytes, i1 false)
   %next = add i64 %i, 1
   %more = icmp slt i64 %next, %count
   br i1 %more, label %each, label %end
 end:
-  %after = getelementptr ptr, ptr %to, i64 %count
-  ret ptr %after
+  ret void
 }
 
 define internal void @work(ptr %job) {
@@ -185,10 +186,10 @@ execute:
   %attribute = load ptr, ptr %attributes
   %launch_at = getelementptr %Array, ptr %attribute, i64 0, i32 2
   %launch_data = load ptr, ptr %launch_at
-  %launch = load [3 x i64], ptr %launch_data
-  %key = extractvalue [3 x i64] %launch, 0
-  %tasks = extractvalue [3 x i64] %launch, 1
-  %zeros = extractvalue [3 x i64] %launch, 2
+  %launch = load [2 x i64], ptr %launch_data
+  %key = extractvalue [2 x i64] %launch, 0
+  %tasks = extractvalue [2 x i64] %launch, 1
+  %zeros = getelementptr i64, ptr %launch_data, i64 2
   %function = call ptr @find(i64 %key)
   %unknown = icmp eq ptr %function, null
   br i1 %unknown, label %fail, label %count
@@ -228,8 +229,10 @@ prepare:
   %operands = getelementptr %Frame, ptr %frame, i64 0, i32 5
   %results = getelementptr %Frame, ptr %frame, i64 0, i32 6
   %arrays = getelementptr %Job, ptr %job, i64 0, i32 7
-  %rest = call ptr @gather(ptr %operands, ptr %arrays, i64 0)
-  call ptr @gather(ptr %results, ptr %rest, i64 %zeros)
+  %later_arrays = getelementptr ptr, ptr %arrays, i64 %operand_count
+  %later_zeros = getelementptr i64, ptr %zeros, i64 %operand_count
+  call void @gather(ptr %operands, ptr %arrays, ptr %zeros)
+  call void @gather(ptr %results, ptr %later_arrays, ptr %later_zeros)
   br label %spread
 spread:
   %started = phi i64 [1, %prepare], [%next, %schedule]

@@ -5,9 +5,9 @@ import functools
 import math
 
 from memconv._contraction.backends.cpu import costs
-from memconv._contraction.backends.cpu.nest import POSITION, RESULT, Axis, Layout, Problem
+from memconv._contraction.backends.cpu.nest import EXAMPLE, POSITION, RESULT, Axis, Layout, Problem
 from memconv._contraction.formula import Formula
-from memconv._contraction.sums import INPUTS, OUTPUTS
+from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS
 
 # A block has about this many rows and summed steps, and its packed copy of the held operand at most this many bytes.
 _ROWS, _STEPS, PANEL = 256, 512, 2**15
@@ -19,6 +19,8 @@ _TASK, _TASKS_PER_CORE = 40_000, 8
 _PRIVATE = 2**19
 # The most positions that a fold adds up one by one.
 _LONGEST_FOLD = 2**13
+# The most terms in a window whose gradients are computed beside its sum.
+_SHORT_WINDOW = 128
 _ALL = 2**62
 
 
@@ -118,6 +120,7 @@ def planned(
         axes, layouts = problem.nest(along, lanes)
         arrays = zip([*map(len, term.dtypes), work.results], layouts, strict=True)
         copying = sum(count * costs.copying(layout.size) for count, layout in arrays if layout.is_copy)
+        copying += costs.copying(4 * layouts[RESULT].size) if step else 0  # XLA merges the states.
         if copying + work.least_cycles(axes) < best[0]:
             for unrolls in costs.tiles(axes, registers[1] // work.results):
                 cycles, packs = costs.cycles(axes, unrolls, work, held, registers[1])
@@ -141,3 +144,22 @@ def planned(
     steps = _ALL if step else min(room if packs else _ALL, within_reach("summed", _STEPS))
     axes = _with_blocks(axes, {"row": within_reach("row", _ROWS), "column": _ALL, "summed": steps})
     return Plan(tuple(axes), tuple(layouts), held, packs, problem.onto == INPUTS, cycles)
+
+
+def planned_pullback(problem: Problem, itemsize: int, registers: tuple[int, int], cores: int) -> Plan | None:
+    """For a `PullbackKernel`, or None where separate sums over blocks of positions do as well."""
+    lanes, sizes = registers[0] // itemsize, problem.sizes
+    axes, layouts = problem.nest("f", lanes)
+    positions, entries = math.prod(problem.window.output_shape), layouts[KERNELS].size
+    tasks = min(max(cores * _TASKS_PER_CORE, problem.batch * positions // _LONGEST_FOLD), problem.batch)
+    is_short = problem.window.taps * sizes["c"] <= _SHORT_WINDOW and positions <= 2 * _LONGEST_FOLD
+    if not is_short or 2 * sizes["f"] < lanes or tasks < cores or tasks * entries > 4 * _PRIVATE:
+        return None
+    last = max((i for i, axis in enumerate(axes) if axis.strides[POSITION]), default=None)
+    for i, axis in enumerate(axes):
+        tile = 2 if i == last else 1
+        if axis.lanes > 1:
+            tile = _evenly(axis.size, -(-axis.vectors // (registers[1] // 4 - 1)), lanes)
+        task = _evenly(axis.size, tasks if axis.strides[EXAMPLE] else 1, tile)
+        axes[i] = dataclasses.replace(axis, tile=tile, block=task, task=task)
+    return Plan(tuple(axes), tuple(layouts), KERNELS, packs=False, scatters=True, cycles=0)

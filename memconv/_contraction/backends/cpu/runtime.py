@@ -16,7 +16,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from memconv._contraction.backends.cpu import handler
-from memconv._contraction.backends.cpu.loops import Kernel
+from memconv._contraction.backends.cpu.kernels import Kernel
 from memconv._contraction.backends.cpu.processor import Processor, host
 
 TARGET = "memconv_loops"
@@ -25,13 +25,14 @@ _lock = threading.Lock()
 _kernels: dict[int, Kernel] = {}
 
 
-def call(kernel: Kernel, arrays: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]) -> Sequence[jax.Array]:
+def call(kernel: Kernel, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """The results of all of the kernel's tasks."""
     _kernels[key := kernel.key] = kernel
     with _lock:
         _finder_slot().value = ctypes.cast(_find, ctypes.c_void_p).value
-    zeros = results[0].size * results[0].dtype.itemsize * kernel.plan.scatters
-    return jax.ffi.ffi_call(TARGET, results)(*arrays, launch=np.array([key, kernel.plan.tasks, zeros], np.int64))
+    zeros = [0] * len(arrays) + [a.size * a.dtype.itemsize * kernel.plan.scatters for a in kernel.results]
+    launch = np.array([key, kernel.plan.tasks, *zeros], np.int64)
+    return jax.ffi.ffi_call(TARGET, kernel.results)(*arrays, launch=launch)
 
 
 @functools.cache
