@@ -17,7 +17,7 @@ from memconv._reductions import distances, reductions
 def tiny_limits(monkeypatch):
     for module, limits in {
         xla: {"_FUSED_BLOCK": 64, "_WRITTEN_BLOCK": 200},
-        pallas: {"_SMALLEST_COPY": 24, "_LARGEST_COPY": 24},
+        pallas: {"_SMALLEST_COPY": 24, "_LARGEST_ARRAY": 48},
         reductions: {"_BLOCK": 16},
         distances: {"_BLOCK": 40},
     }.items():

@@ -120,8 +120,9 @@ def _lowered(formula: Formula, wide: np.dtype) -> Formula:
 
 def _problem(job: Sum, operands: Operands, folds: bool) -> Problem:
     window, batch, (channels, features) = job.window, len(operands.inputs[0]), operands.kernels[0].shape[-2:]
-    has_outputs = bool(operands.outputs) or not folds
-    return Problem(window.after_padding(), batch, channels, features // window.groups, job.onto, folds, has_outputs)
+    used = {group for op in job.term.ops for group in op.groups} | (set() if folds else {job.onto})
+    unused = frozenset({KERNELS, OUTPUTS} - used)
+    return Problem(window.after_padding(), batch, channels, features // window.groups, job.onto, folds, unused)
 
 
 def _machine(operands: Operands) -> tuple[Any, ...]:
@@ -138,12 +139,12 @@ def _call(
 ) -> Sequence[jax.Array]:
     wide = summing_dtype(operands)
 
-    def stored(group: int, a: jax.Array) -> jax.Array:
-        """The loops widen half precision for free only in what they do not read again for each tile."""
-        as_it_is = a.dtype in (jnp.bfloat16, jnp.float16) and group != INPUTS and group in (plan.held, job.onto)
-        return plan.layouts[group].arranged(a if as_it_is else a.astype(wide))
+    def stored(group: int, index: int, a: jax.Array) -> jax.Array:
+        """The loops widen half precision for free in what they read once. A mask of the input is not worth a copy."""
+        stays = index > 0 if group == INPUTS else group in (plan.held, job.onto)
+        return plan.layouts[group].arranged(a if stays and a.dtype in (jnp.bfloat16, jnp.float16) else a.astype(wide))
 
-    operands = Operands(*(tuple(stored(group, a) for a in members) for group, members in enumerate(operands)))
+    operands = Operands(*(tuple(stored(g, *a) for a in enumerate(members)) for g, members in enumerate(operands)))
     types = tuple(tuple(a.dtype for a in members) for members in operands)
     kernel = kind(processor.host(), plan, _lowered(job.term, wide), types, job.combine, job.rooted, job.exact)
     return runtime.call(kernel, [*operands.flat, *more])

@@ -73,7 +73,7 @@ def _collides(axes: Sequence[Axis], axis: Axis) -> bool:
 
 
 def tiles(axes: Sequence[Axis], most: int) -> list[Unrolls]:
-    """Tiles of at most `most` vectors, along up to three inner rows and columns. A fold meets its positions in order."""
+    """Tiles of at most `most` vectors, along up to three inner rows and columns. A fold's positions keep order."""
     positions = [i for i, axis in enumerate(axes) if axis.strides[POSITION]]
     able = [i for i, a in enumerate(axes) if a.vectors > 1 and i not in positions[:-1] and not _collides(axes, a)]
     found: list[Unrolls] = [{}]

@@ -98,7 +98,7 @@ class Problem:
     filters: int
     onto: int
     folds: bool
-    has_outputs: bool
+    unused: frozenset[int]  # the groups that are neither read nor summed onto
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -129,8 +129,9 @@ class Problem:
         layouts = [
             Layout.of(inputs, [f"s{along[1:]}" if along[1:] else along]),
             layout(*taps, "c", "g", "f"),
-            layout("n", *positions, "g", "c" if self.folds else "f") if self.has_outputs else layout(),
+            layout("n", *positions, "g", "c" if self.folds else "f"),
         ]
+        layouts[KERNELS:] = [layout() if group in self.unused else layouts[group] for group in (KERNELS, OUTPUTS)]
         # With positions in the lanes, each lane has a state of its own.
         states = {"n": self.batch, "g": w.groups, "f": self.filters, "lane": lanes if along in positions else 1}
         layouts.append(Layout.of(states, [along]) if self.folds else layouts[self.onto])
