@@ -111,13 +111,17 @@ def test_any_plan_of_a_fold(any_plan, seed):
     [
         ((5, 24, 3), (4, 3, 133), {"reduce": "mean", "per_channel": True}),
         ((3, 8, 9, 4), (2, 3, 2, 38), {"reduce": "softmin", "metric": "l1", "strides": 2, "feature_group_count": 2}),
+        ((5, 24, 3), (4, 3, 7), {"reduce": "min", "per_channel": True, "metric": "l1"}),
+        ((3, 8, 9, 4), (2, 3, 2, 6), {"reduce": "min", "strides": 2, "kernel_dilation": 2, "feature_group_count": 2}),
+        ((9, 1), (9, 1, 1), {"reduce": "min", "padding": "VALID"}),
     ],
 )
 def test_a_reduction_has_both_gradients_in_one_kernel(fresh, launched, monkeypatch, x_shape, shape, options):
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     args = normal(np.random.default_rng(0), x_shape, shape)
     assert_matches(partial(memconv.distance_conv, **options), oracle.distance(*args, **options), *args)
-    assert [type(kernel).__name__ for kernel in launched] == ["FoldKernel", "PullbackKernel"]
+    backward = "WinnersKernel" if options["reduce"] == "min" else "PullbackKernel"
+    assert [type(kernel).__name__ for kernel in launched] == ["FoldKernel", backward]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 8e-3), (np.float16, 1e-3), (np.float64, 1e-13)])
@@ -126,6 +130,15 @@ def test_other_precisions(dtype, tolerance):
     with jax.enable_x64(dtype == np.float64):
         fn = partial(memconv.similarity_conv, implementation="cpu")
         assert_matches(fn, oracle.similarity(*args), *args, tolerance=tolerance)
+
+
+def test_a_kernel_larger_than_the_images_is_never_copied():
+    def both(g, *args):
+        y, pullback = jax.vjp(memconv.similarity_conv, *args)
+        return y, pullback(g)
+
+    args = shaped(*[(8, 4, 4, 512)] * 2, *[(3, 3, 512, 512)] * 2)
+    assert memconv.memory_report(both, *args).temp_bytes <= 4 * 2 * args[0].size * 4
 
 
 def elementwise(fn, x):

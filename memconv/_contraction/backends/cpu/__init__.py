@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from memconv._contraction.backends.cpu import functions, instructions, processor, runtime
-from memconv._contraction.backends.cpu.kernels import FoldKernel, Kernel, PullbackKernel
+from memconv._contraction.backends.cpu.kernels import FoldKernel, Kernel, PullbackKernel, SumKernel, WinnersKernel
 from memconv._contraction.backends.cpu.nest import RESULT, Problem
-from memconv._contraction.backends.cpu.plan import Plan, planned, planned_pullback
+from memconv._contraction.backends.cpu.plan import Plan, planned, planned_pullback, planned_winners
 from memconv._contraction.blocks import reversed_sum
 from memconv._contraction.formula import Formula, Rewrites
 from memconv._contraction.simplify import hoisted
@@ -65,7 +65,9 @@ def run(job: Sum, operands: Operands) -> Sequence[jax.Array]:
             return run(*as_layer)
     padded = operands._replace(inputs=tuple(map(window.pad, operands.inputs)))
     rooted = job.rooted and plan.writes_once and plan.copies == 1
-    results = _call(Kernel, plan, dataclasses.replace(job, rooted=rooted), padded)
+    kind = functools.partial(SumKernel, shape=job.shape(padded))
+    results = _call(kind, plan, dataclasses.replace(job, rooted=rooted), padded)
+    results = [a.reshape(plan.copies, -1) for a in results]
     sums = [plan.layouts[RESULT].restored(_COMBINE[job.combine](a, 0)) for a in results]
     if job.onto == INPUTS:
         unpad = jax.linear_transpose(job.window.pad, jax.ShapeDtypeStruct(job.shape(operands), wide))
@@ -85,19 +87,38 @@ def fold(fold: Fold, job: Sum, operands: Operands, valid: jax.Array, rate: jax.A
 def pull_back(job: Sum, pullback: Pullback, operands: Operands, valid: jax.Array, each: State) -> State | None:
     if operands.outputs or not (plan := planned_pullback(_problem(job, operands, True), *_machine(operands))):
         return None
-    wide, (inputs, _, kernels) = summing_dtype(operands), pullback.counts
+    wide = summing_dtype(operands)
 
     def cotangent(new: Sequence[jax.Array], each: Sequence[jax.Array]) -> list[jax.Array]:
         total, position, valid = new
         return [jnp.where(position < valid, pullback.cotangent(total, *each), 0)]
 
-    kind = functools.partial(
-        PullbackKernel,
-        cotangent=_lowered(Formula.of(cotangent, [[wide, np.int32, np.int32], [wide] * len(each)]), wide),
-        gradients=_lowered(pullback.term, wide),
-        onto=(onto := (INPUTS,) * inputs + (KERNELS,) * kernels),
-    )
-    sums = _call(kind, plan, dataclasses.replace(job, rooted=False), operands, valid, *(a.astype(wide) for a in each))
+    formula = _lowered(Formula.of(cotangent, [[wide, np.int32, np.int32], [wide] * len(each)]), wide)
+    return _gradients(functools.partial(PullbackKernel, cotangent=formula), plan, job, pullback, operands, valid, each)
+
+
+def pull_back_at(
+    job: Sum, pullback: Pullback, operands: Operands, starts: jax.Array, each: State, wrap: Any
+) -> State | None:
+    if wrap or operands.inputs[0].size > np.iinfo(np.int32).max:
+        return None
+    plan = planned_winners(_problem(job, operands, True), _machine(operands)[-1])
+    return _gradients(WinnersKernel, plan, job, pullback, operands, starts, (pullback.cotangent(*each),))
+
+
+def _gradients(
+    kind: Callable[..., Kernel],
+    plan: Plan,
+    job: Sum,
+    pullback: Pullback,
+    operands: Operands,
+    indices: jax.Array,
+    each: State,
+) -> State:
+    wide, onto = summing_dtype(operands), (INPUTS,) * pullback.counts[0] + (KERNELS,) * pullback.counts[2]
+    kind = functools.partial(kind, gradients=_lowered(pullback.term, wide), onto=onto)
+    more = indices.astype(np.int32), *(a.astype(wide) for a in each)
+    sums = _call(kind, plan, dataclasses.replace(job, rooted=False), operands, *more)
     return tuple(a.sum(0).reshape(operands[group][0].shape) for a, group in zip(sums, onto, strict=True))
 
 

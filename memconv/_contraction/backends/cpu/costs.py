@@ -51,7 +51,8 @@ class Work:
         handed = {i for op in term.ops if len(op.groups) > 1 for i in op.args}.union(term.results)
         values = collections.Counter(min(term.ops[i].groups) for i in handed if len(term.ops[i].groups) == 1)
         additions = sum(term.ops[i].name != "mul" for i in term.results)
-        spare = 2 + min(sum(op.name == "constant" for op in (*term.ops, *(step.ops if step else ()))), 8)
+        constants = {op.bits or op.name for op in term.ops if op.name in ("constant", "abs")}
+        spare = 1 + min(len(constants), 6)
         ending = sum(_WEIGHTS.get(op.name, 1) for op in step.ops) if step else 4 * len(term.results)
         return cls(operations, values, additions, len(term.results), spare, ending)
 
@@ -61,9 +62,9 @@ class Work:
         return each / _OPERATIONS * math.prod(axis.vectors for axis in axes)
 
 
-def copying(entries: int) -> int:
-    """The cycles of a transposed copy. One that leaves the cache also takes memory that the sum should not need."""
-    return entries * (2 if entries < 2**21 else 10)
+def copying(entries: int, room: int) -> int:
+    """The cycles of transposed copies. More entries than `room` also take memory that the sum should not need."""
+    return entries * (4 if entries <= room else 40)
 
 
 def _collides(axes: Sequence[Axis], axis: Axis) -> bool:
@@ -95,14 +96,14 @@ def cycles(axes: Sequence[Axis], unrolls: Unrolls, work: Work, held: int, regist
     steps, rows = (math.prod(n for n, a in zip(counts, axes, strict=True) if a.role == r) for r in ("summed", "row"))
     streams = [any(axis.strides[group] for axis in summed) for group in range(RESULT)]
     collides = any(_collides(axes, axis) for axis in axes)
-    packs = rows > 2 and steps >= _PACKED_STEPS
+    packs, folds = rows > 2 and steps >= _PACKED_STEPS, any(axis.strides[POSITION] for axis in axes)
 
-    def distinct(kinds: Collection[int]) -> float:
-        """How many vectors of a tile differ in these arrays. Positions and taps that move alike meet."""
+    def distinct(kinds: Collection[int], whole: bool = False) -> float:
+        """How many vectors of a whole or an average tile differ in these arrays. Positions and taps may meet."""
         lengths: dict[tuple[int, ...], float] = {}
         for i in unrolls:
             if any(move := tuple(axes[i].strides[kind] * axes[i].lanes for kind in kinds)):
-                lengths[move] = lengths.get(move, 1) + axes[i].vectors / counts[i] - 1
+                lengths[move] = lengths.get(move, 1) + (unrolls[i] if whole else axes[i].vectors / counts[i]) - 1
         return math.prod(lengths.values())
 
     def lines(group: int) -> float:
@@ -112,8 +113,11 @@ def cycles(axes: Sequence[Axis], unrolls: Unrolls, work: Work, held: int, regist
 
     size, tile = math.prod(unrolls.values()), distinct([RESULT, POSITION])
     loaded = [work.values[group] * distinct([group]) for group in range(RESULT)]
-    moving = sorted(n for n, moves in zip(loaded, streams, strict=True) if moves)
-    steady, free = sum(loaded) - sum(moving), registers - math.ceil(tile) * work.results - work.spare - sum(moving[:-1])
+    moving = sorted((g for g in range(RESULT) if streams[g]), key=loaded.__getitem__)
+    steady = sum(loaded[g] for g in range(RESULT) if not streams[g])
+    # Registers hold the sums, and a step's values: of the group with the most, only those of one vector at a time.
+    free = registers - distinct([RESULT, POSITION], True) * work.results - work.spare
+    free -= sum(work.values[g] * (1 if g == moving[-1] else distinct([g], True)) for g in moving)
     if free < 0 and size > 1:
         return math.inf, False
     inner, outer = work.additions * distinct(range(POSITION + 1)), 0.0
@@ -125,11 +129,15 @@ def cycles(axes: Sequence[Axis], unrolls: Unrolls, work: Work, held: int, regist
         else:
             outer += count * distinct(groups)
     # What stays the same along the sum is read from the stack if no register is left.
-    loads = sum(moving) + max(steady - max(free, 0), 0)
-    waiting = _LINE * sum(work.values[g] * lines(g) for g in range(RESULT) if streams[g] and not (packs and g == held))
+    loads = sum(loaded) - steady + 2 * max(steady - max(free, 0), 0)
+    # A vector that slides by less than its length often straddles two cache lines.
+    moves = {g: summed[-1].strides[g] * summed[-1].lanes for g in moving if axes[-1].strides[g]}
+    loads += sum(loaded[g] for g, move in moves.items() if 0 < move < axes[-1].lanes)
+    cached = packs or (folds and steps < _PACKED_STEPS)
+    waiting = _LINE * sum(work.values[g] * lines(g) for g in moving if not (cached and g == held))
     step = max(inner / _OPERATIONS + loads / (4 * _LOADS) + waiting + 0.5, loads / _LOADS, _LATENCY * size / tile)
     ending = work.ending + 10 * work.results * (axes[-1].role == "summed" or collides)
-    runs = tile / unrolls.get(len(axes) - 1, 1) if axes[-1].role != "summed" and counts[-1] > 1 else 1
+    runs = tile / unrolls.get(len(axes) - 1, 1) if axes[-1].role != "summed" and counts[-1] > 1 and not folds else 1
     outer = _TILE_START + _RUN * runs + (outer + tile * ending) / _OPERATIONS + steady / _LOADS
     ragged = sum(0 < axis.size % (axis.lanes * unrolls.get(i, 1)) < axis.size for i, axis in enumerate(axes))
     code = 2**ragged * size * (sum(work.operations.values()) + ending)

@@ -1,5 +1,6 @@
-"""The three things that the loops can do with a tile of sums: store it, fold it, or pull its cotangent back."""
+"""What the loops do with a tile of sums: store it, fold it, or pull its cotangent back."""
 
+import abc
 import dataclasses
 import hashlib
 import itertools
@@ -9,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 from memconv._contraction.backends.cpu.instructions import I32, I64, POINTER, Values, constant, vector
-from memconv._contraction.backends.cpu.loops import Loops, Point, Spans, Terms, Tile
+from memconv._contraction.backends.cpu.loops import Loops, Point, Span, Spans, Terms, Tile
 from memconv._contraction.backends.cpu.nest import EXAMPLE, POSITION, RESULT
 from memconv._contraction.backends.cpu.plan import Plan
 from memconv._contraction.backends.cpu.processor import Processor
@@ -18,8 +19,8 @@ from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
-    """All that decides the machine code of a `Sum`. Its arrays are the operands, then `(copies, entries)` results.
+class Kernel(abc.ABC):
+    """All that decides a function's machine code. Its arrays begin with the operands, and end with the results.
 
     Attributes:
         stored: the types of each group's arrays.
@@ -39,16 +40,13 @@ class Kernel:
         return int.from_bytes(hashlib.sha256(repr(self).encode()).digest()[:8], signed=True)
 
     @property
-    def results(self) -> list[jax.ShapeDtypeStruct]:
-        return [self._result(self.term.dtypes[0][0])] * len(self.term.results)
+    @abc.abstractmethod
+    def results(self) -> list[jax.ShapeDtypeStruct]: ...
 
     @property
     def others(self) -> int:
         """How many arrays follow the operands."""
         return len(self.results)
-
-    def _result(self, dtype: np.dtype) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.plan.copies, self.plan.layouts[RESULT].size), dtype)
 
     def module(self, name: str) -> ir.Module:
         """With `void name(void **arrays, int64 task)`."""
@@ -56,14 +54,34 @@ class Kernel:
         module.triple = self.processor.triple
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, I64]), name)
         function.attributes.add("nounwind")
-        Loops(self, function).write()
+        self._write(loops := Loops(self, function))
+        loops.b.ret_void()
         return module
+
+    def _write(self, loops: Loops) -> None:
+        loops.blocks(loops.rows + loops.summed, loops.whole)
 
     def _addresses(self, loops: Loops, spans: Spans) -> Values:
         """Where the tile begins in each result."""
         b, results = loops.b, self.results
-        start = b.plus(loops.start(spans, RESULT), loops.copy, results[0].shape[1])
+        start = b.plus(loops.start(spans, RESULT), loops.copy, self.plan.layouts[RESULT].size)
         return [b.offset(a, like.dtype, start) for a, like in zip(loops.others[-len(results) :], results, strict=True)]
+
+    def finish(self, loops: Loops, spans: Spans, tile: Tile) -> None:
+        """Takes a tile's sums."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class SumKernel(Kernel):
+    """After the operands come the copies of each result. A lone one has its `shape`, so that XLA can work in place."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        shape = self.shape if self.plan.copies == 1 else (self.plan.copies, *self.shape)
+        return [jax.ShapeDtypeStruct(shape, self.term.dtypes[0][0])] * len(self.term.results)
 
     def finish(self, loops: Loops, spans: Spans, tile: Tile) -> None:
         b, arrays = loops.b, self._addresses(loops, spans)
@@ -118,7 +136,8 @@ class FoldKernel(Kernel):
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        return list(map(self._result, self.step.dtypes[0]))
+        dtypes = self.step.dtypes[0]
+        return [jax.ShapeDtypeStruct((self.plan.copies, self.plan.layouts[RESULT].size), dtype) for dtype in dtypes]
 
     @property
     def others(self) -> int:
@@ -144,18 +163,14 @@ class FoldKernel(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class PullbackKernel(Kernel):
-    """After the operands come `valid`, the `(N, F)` arguments of the cotangent, and the gradients.
-
-    Filters lie in the lanes, and tasks divide the examples alone. Each has its own gradient of the kernel.
+class _GradientKernel(Kernel):
+    """Adds windows to both gradients. Tasks divide the examples alone, and each has its own gradient of the kernel.
 
     Attributes:
-        cotangent: of (sum, position, valid), and of those arguments.
         gradients: a term whose one output is the cotangent.
         onto: the group that each of its results is summed onto.
     """
 
-    cotangent: Formula
     gradients: Formula
     onto: tuple[int, ...]
 
@@ -164,31 +179,22 @@ class PullbackKernel(Kernel):
         shapes = [(self.plan.tasks if group == KERNELS else 1, self.plan.layouts[group].size) for group in self.onto]
         return [jax.ShapeDtypeStruct(shape, self.term.dtypes[0][0]) for shape in shapes]
 
-    @property
-    def others(self) -> int:
-        return 1 + len(self.cotangent.dtypes[1]) + len(self.onto)
-
-    def finish(self, loops: Loops, spans: Spans, tile: Tile) -> None:
+    def _scatter(self, loops: Loops, spans: Spans, cotangents: dict[Point, ir.Value]) -> None:
         b, dtype, lanes, ops = loops.b, loops.dtype, loops.lanes, self.gradients.ops
-        each = [b.offset(a, dtype, loops.start(spans, RESULT)) for a in loops.others[1 : -len(self.onto)]]
-        positions, cotangents = _positions(loops, spans, tile), {}
-        for n, point in enumerate(loops.points(spans, loops.columns + loops.rows)):
-            place = loops.place(point)
-            given = [b.read(b.offset(a, dtype, point.offsets[RESULT]), dtype, point.width, lanes) for a in each]
-            offsets = (*point.offsets[:OUTPUTS], n, *point.offsets[RESULT:])
-            (cotangents[Point(offsets, point.width)],) = b.formula(
-                self.cotangent, [[*tile[place], *positions[place]], given]
-            )
         (cotangent,) = (i for i, op in enumerate(ops) if op.name == "operand" and op.place[0] == OUTPUTS)
+        results = list(zip(self.gradients.results, self.onto, loops.others[-len(self.onto) :], strict=True))
 
-        def scatter(spans: Spans, _: Values) -> Values:
-            terms = Terms(loops, self.gradients, spans, {})
+        def step(spans: Spans, _: Values) -> Values:
+            terms, sums = Terms(loops, self.gradients, spans, {}), dict[tuple[int, int, int], ir.Value]()
             terms.known |= {terms.key(cotangent, point): value for point, value in cotangents.items()}
-            sums: dict[tuple[int, int, int], ir.Value] = {}
-            for point, (index, group) in itertools.product(
-                cotangents, zip(self.gradients.results, self.onto, strict=True)
-            ):
+            starts = {}
+            for _index, group, array in results:
+                copy = self.plan.layouts[group].size * (group == KERNELS)
+                starts[group] = b.offset(array, dtype, b.plus(loops.start(spans, group), loops.task, copy))
+            for point, (index, group, _array) in itertools.product(cotangents, results):
                 key = group, point.offsets[group], point.width if group == KERNELS else 1
+                if key not in sums and group == KERNELS:
+                    sums[key] = b.read(b.offset(starts[group], dtype, key[1]), dtype, point.width, lanes)
                 old = sums.get(key, constant(vector(dtype, lanes), -0.0))
                 # Both gradients often have one product, which LLVM would then fuse into neither sum.
                 if ops[index].name == "mul" and key in sums:
@@ -196,17 +202,58 @@ class PullbackKernel(Kernel):
                 else:
                     new = b.combined("sum", old, terms.value(index, point))
                 sums[key] = b.select(b.mask(point.width, lanes), new, old) if point.width < lanes else new
-            arrays = {
-                group: b.offset(array, dtype, b.plus(loops.start(spans, group), loops.task, size * (group == KERNELS)))
-                for group, array in zip(self.onto, loops.others[-len(self.onto) :], strict=True)
-                for size in [self.plan.layouts[group].size]
-            }
             for (group, offset, width), total in sums.items():
-                total, address = (
-                    b.across("sum", total) if group == INPUTS else total,
-                    b.offset(arrays[group], dtype, offset),
-                )
-                b.write(address, b.combined("sum", b.read(address, dtype, width, total.type.count), total), width)
+                address = b.offset(starts[group], dtype, offset)
+                if group == INPUTS:
+                    total = b.combined("sum", b.read(address, dtype, 1, 1), b.across("sum", total))
+                b.write(address, total, width)
             return []
 
-        loops.tiles(loops.summed, spans, scatter, [])
+        loops.tiles(loops.summed, spans, step, [])
+
+
+@dataclasses.dataclass(frozen=True)
+class PullbackKernel(_GradientKernel):
+    """After the operands come `valid`, the `(N, F)` arguments of the cotangent, and the gradients.
+
+    Attributes:
+        cotangent: of (sum, position, valid), and of those arguments.
+    """
+
+    cotangent: Formula
+
+    @property
+    def others(self) -> int:
+        return 1 + len(self.cotangent.dtypes[1]) + len(self.onto)
+
+    def finish(self, loops: Loops, spans: Spans, tile: Tile) -> None:
+        b, dtype, lanes = loops.b, loops.dtype, loops.lanes
+        each = [b.offset(a, dtype, loops.start(spans, RESULT)) for a in loops.others[1 : -len(self.onto)]]
+        positions, cotangents = _positions(loops, spans, tile), {}
+        for n, point in enumerate(loops.points(spans, loops.columns + loops.rows)):
+            place = loops.place(point)
+            given = [b.read(b.offset(a, dtype, point.offsets[RESULT]), dtype, point.width, lanes) for a in each]
+            (cotangent,) = b.formula(self.cotangent, [[*tile[place], *positions[place]], given])
+            cotangents[Point((*point.offsets[:OUTPUTS], n, *point.offsets[RESULT:]), point.width)] = cotangent
+        self._scatter(loops, spans, cotangents)
+
+
+@dataclasses.dataclass(frozen=True)
+class WinnersKernel(_GradientKernel):
+    """After the operands come the `(N, F)` starts and cotangents of one window of each filter, and the gradients."""
+
+    @property
+    def others(self) -> int:
+        return 2 + len(self.onto)
+
+    def _write(self, loops: Loops) -> None:
+        b, (starts, cotangents, *_) = loops.b, loops.others
+
+        def winner(spans: Spans, _: Values) -> Values:
+            index = loops.start(spans, RESULT)
+            start = b.sext(b.load(b.offset(starts, np.int32, index), typ=I32), I64)
+            cotangent = b.read(b.offset(cotangents, loops.dtype, index), loops.dtype, 1, 1)
+            self._scatter(loops, spans | {0: Span(start, 0, 1)}, dict.fromkeys(loops.points(spans, []), cotangent))
+            return []
+
+        loops.tiles(sorted(loops.rows + loops.columns), loops.whole, winner, [])

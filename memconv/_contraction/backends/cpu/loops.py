@@ -7,7 +7,7 @@
                 for each summed step: add the terms to the tile
                 let the kernel finish the tile
 
-Without packing, rows and columns go in the order of their axes.
+Without packing, rows and columns go in the order of their axes if the result has positions, as it then lies in memory.
 """
 
 import itertools
@@ -107,10 +107,6 @@ class Loops:
             low = b.plus(0, part, axis.task)
             self.whole[i] = Span(low, b.least(b.plus(low, axis.task), axis.size))
 
-    def write(self) -> None:
-        self._blocks(self.rows + self.summed, self.whole)
-        self.b.ret_void()
-
     def start(self, spans: Spans, kind: int) -> Index:
         """Where `spans` begin in one kind of array."""
         start: Index = 0
@@ -139,18 +135,19 @@ class Loops:
             state = b.loop(low, b.least(high, size - size % tile) if size % tile else high, tile, of(tile), state)
         return b.loop(size - size % tile, high, tile, of(size % tile), state) if size % tile else state
 
-    def _blocks(self, axes: Sequence[int], spans: Spans) -> Values:
+    def blocks(self, axes: Sequence[int], spans: Spans) -> Values:
         if not axes:
             if self.plan.packs:
                 return self.tiles(self.columns, spans, self._column, [])
-            return self.tiles(sorted(self.rows + self.columns), spans, self._tile, [])
+            order = sorted(self.rows + self.columns) if self.plan.writes_positions else self.columns + self.rows
+            return self.tiles(order, spans, self._tile, [])
         b, (i, *rest) = self.b, axes
         (low, high, _), block = spans[i], self.axes[i].block
         if block >= self.axes[i].task:
-            return self._blocks(rest, spans)
+            return self.blocks(rest, spans)
 
         def body(start: Index, _: Values) -> Values:
-            return self._blocks(rest, spans | {i: Span(start, b.least(b.plus(start, block), high))})
+            return self.blocks(rest, spans | {i: Span(start, b.least(b.plus(start, block), high))})
 
         return b.loop(low, high, block, body, [])
 

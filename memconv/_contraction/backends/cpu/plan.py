@@ -12,15 +12,15 @@ from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS
 # A block has about this many rows and summed steps, and its packed copy of the held operand at most this many bytes.
 _ROWS, _STEPS, PANEL = 256, 512, 2**15
 # The bytes along which a block's rows or summed steps may stride, unless that leaves fewer than `_FEWEST`.
-_REACH, _FEWEST = 2**18, 32
+_REACH, _FEWEST = {"row": 2**18, "summed": 2**14}, 64
 # The least cycles in a task, and the tasks for each core.
 _TASK, _TASKS_PER_CORE = 40_000, 8
-# The most entries in all private copies of a result, unless the operands are larger.
-_PRIVATE = 2**19
+# The most entries in copies, and in all private states of a fold, unless the input or the output is larger.
+_SMALL, _PRIVATE = 2**17, 2**19
 # The most positions that a fold adds up one by one.
 _LONGEST_FOLD = 2**13
-# The most terms in a window whose gradients are computed beside its sum.
-_SHORT_WINDOW = 128
+# The most terms in a window whose gradients are computed beside its sum, and the most vectors of filters in its tile.
+_SHORT_WINDOW, _WIDEST_PULLBACK = 128, 7
 _ALL = 2**62
 
 
@@ -52,6 +52,10 @@ class Plan:
     def copies(self) -> int:
         """Tasks that divide a shared axis each have a result of their own."""
         return math.prod(axis.tasks for axis in self.axes if axis.shared)
+
+    @property
+    def writes_positions(self) -> bool:
+        return not any(axis.strides[POSITION] for axis in self.axes)
 
     @property
     def writes_once(self) -> bool:
@@ -119,8 +123,9 @@ def planned(
     for along in problem.vector_axes():
         axes, layouts = problem.nest(along, lanes)
         arrays = zip([*map(len, term.dtypes), work.results], layouts, strict=True)
-        copying = sum(count * costs.copying(layout.size) for count, layout in arrays if layout.is_copy)
-        copying += costs.copying(4 * layouts[RESULT].size) if step else 0  # XLA merges the states.
+        copied = sum(count * layout.size for count, layout in arrays if layout.is_copy)
+        copied += 2 * layouts[RESULT].size if step else 0  # XLA merges the states.
+        copying = costs.copying(copied, max(2 * (layouts[INPUTS].size + layouts[OUTPUTS].size), _SMALL))
         if copying + work.least_cycles(axes) < best[0]:
             for unrolls in costs.tiles(axes, registers[1] // work.results):
                 cycles, packs = costs.cycles(axes, unrolls, work, held, registers[1])
@@ -130,13 +135,13 @@ def planned(
     axes = [dataclasses.replace(axis, tile=axis.lanes * unrolls.get(i, 1)) for i, axis in enumerate(axes)]
 
     entries, wanted = layouts[RESULT].size * work.results, int(min(cycles / _TASK, cores * _TASKS_PER_CORE))
-    copies = max(_PRIVATE, *(layout.size for layout in layouts[:RESULT])) // entries
+    copies = max(_PRIVATE if step else _SMALL, layouts[INPUTS].size, layouts[OUTPUTS].size) // entries
     axes = _with_tasks(axes, wanted if cores > 1 else 1, copies, int(cycles / entries / 200), problem.folds)
 
     def within_reach(role: str, most: int) -> int:
         inner = [axis for axis in axes if axis.role == role][-1:]
         stride = max([1, *(a.strides[kind] * a.lanes for a in inner for kind in (INPUTS, OUTPUTS))])
-        return min(most, max(_REACH // (stride * itemsize), _FEWEST))
+        return min(most, max(_REACH[role] // (stride * itemsize), _FEWEST))
 
     columns = math.prod(axis.tile // axis.lanes for axis in axes if axis.role == "column")
     room = PANEL // max(len(packed(term, held)) * columns * itemsize * (lanes if axes[-1].strides[held] else 1), 1)
@@ -159,7 +164,19 @@ def planned_pullback(problem: Problem, itemsize: int, registers: tuple[int, int]
     for i, axis in enumerate(axes):
         tile = 2 if i == last else 1
         if axis.lanes > 1:
-            tile = _evenly(axis.size, -(-axis.vectors // (registers[1] // 4 - 1)), lanes)
+            tile = _evenly(axis.size, -(-axis.vectors // min(registers[1] // 3, _WIDEST_PULLBACK)), lanes)
         task = _evenly(axis.size, tasks if axis.strides[EXAMPLE] else 1, tile)
         axes[i] = dataclasses.replace(axis, tile=tile, block=task, task=task)
     return Plan(tuple(axes), tuple(layouts), KERNELS, packs=False, scatters=True, cycles=0)
+
+
+def planned_winners(problem: Problem, cores: int) -> Plan:
+    """For a `WinnersKernel`. A first axis, on which it puts each window's start, takes the place of the positions."""
+    axes, layouts = problem.nest("f", 1)
+    wanted = max(cores, problem.batch // _LONGEST_FOLD)
+    tasks, kept = min(wanted, _PRIVATE // layouts[KERNELS].size), [Axis(1, (1, *[0] * EXAMPLE), "row", shared=False)]
+    for axis in (axis for axis in axes if not axis.strides[POSITION]):
+        strides = axis.strides if axis.role == "summed" else (0, *axis.strides[KERNELS:])
+        task = _evenly(axis.size, tasks if axis.strides[EXAMPLE] else 1, 1)
+        kept.append(dataclasses.replace(axis, strides=strides, block=task, task=task))
+    return Plan(tuple(kept), tuple(layouts), KERNELS, packs=False, scatters=True, cycles=0)
