@@ -41,7 +41,7 @@ class Backend:
 
     def run(self, platform: str, job: Sum, operands: Operands) -> Sequence[jax.Array]:
         """`job` in the form that suits `platform`."""
-        count, (job, operands) = len(operands.inputs), _with_padding_marked(job, operands)
+        count, (job, operands) = len(operands.inputs), _with_padding_marked(job, operands, platform)
         chosen = self._chosen(platform, job, operands)
         if any(a.size == 0 for a in operands.flat):
             return [jnp.zeros(part.shape(operands), dtype) for part in job.apart() for dtype in part.dtypes]
@@ -79,7 +79,7 @@ class Backend:
 
     def fold(self, platform: str, fold: Fold, job: Sum, operands: Operands, valid: jax.Array, rate: jax.Array) -> State:
         """`fold` of `job` in the form that suits `platform`."""
-        job, operands = _with_padding_marked(job, operands)
+        job, operands = _with_padding_marked(job, operands, platform)
         chosen = self._chosen(platform, job, operands)
         if not valid.size:
             return fold.empty((0, operands.kernels[0].shape[-1]), rate.dtype)
@@ -92,7 +92,7 @@ class Backend:
         starts. Both then take the further arguments of `pullback.cotangent`, and the latter a
         `wrap` as in `scatter_at`.
         """
-        job, operands = _with_padding_marked(job, operands)
+        job, operands = _with_padding_marked(job, operands, platform)
         method = getattr(self._chosen(platform, job, operands), name, None)
         return method(job, pullback, operands, *more) if method and operands.inputs[0].size else None
 
@@ -132,13 +132,15 @@ def with_formula(job: Sum, counts: Counts) -> Sum:
     return dataclasses.replace(job, term=Formula.of(lambda *groups: job.term(*groups[:3], *groups[3]), dtypes))
 
 
-def _with_padding_marked(job: Sum, operands: Operands) -> tuple[Sum, Operands]:
+def _with_padding_marked(job: Sum, operands: Operands, platform: str) -> tuple[Sum, Operands]:
     """The job as back ends take it. A term that asks whether a tap is inside the input gets an input of ones."""
     job = with_formula(job, operands.counts)
     formula: Formula = job.term
     if not any(3 in op.groups for op in formula.ops):
         return dataclasses.replace(job, term=dataclasses.replace(formula, dtypes=formula.dtypes[:3])), operands
-    operands = operands._replace(inputs=(*operands.inputs, jnp.ones_like(operands.inputs[0], jnp.int8)))
+    operands = operands._replace(
+        inputs=(*operands.inputs, jnp.ones_like(operands.inputs[0], jnp.int8 if platform == "cuda" else jnp.bfloat16))
+    )
     dtypes = [[summing_dtype(operands)] * count for count in operands.counts]
     term = Formula.of(lambda *groups: formula(*groups, [groups[0][-1] != 0]), dtypes)
     return dataclasses.replace(job, term=term), operands

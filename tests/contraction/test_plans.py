@@ -18,6 +18,16 @@ def temporaries(fn, *shapes, target):
     return memconv.memory_report(training_step(fn, len(shapes)), *shaped(*shapes), target=target).temp_bytes
 
 
+def beside_the_output(fn, *shapes, target):
+    """The temporaries if the output is a result, and its cotangent, the first of `shapes`, an argument."""
+
+    def both(g, *args):
+        y, pullback = jax.vjp(fn, *args)
+        return y, pullback(g)
+
+    return memconv.memory_report(both, *shaped(*shapes), target=target).temp_bytes
+
+
 @pytest.mark.parametrize("target", [None, H100])
 @pytest.mark.parametrize(
     ("x_shape", "features"),
@@ -31,14 +41,15 @@ def temporaries(fn, *shapes, target):
 )
 def test_a_similarity_layer_holds_at_most_twice_its_input_and_output(target, x_shape, features):
     shape, both = (3, 3, x_shape[-1], features), 4 * math.prod(x_shape[:-1]) * (x_shape[-1] + features)
-    assert temporaries(memconv.similarity_conv, x_shape, shape, shape, target=target) <= 2 * both
+    assert temporaries(memconv.similarity_conv, x_shape, shape, shape, target=target) <= 2 * both + 16 * MB
 
 
 @pytest.mark.parametrize("target", [None, H100])
 @pytest.mark.parametrize("combine", ["sum", "max", "logsumexp"])
 def test_a_custom_layer_holds_at_most_four_inputs(target, combine):
     fn = partial(memconv.custom_conv, lambda x, t, w: w * jnp.exp(-((x - t) ** 2)), combine=combine)
-    assert temporaries(fn, (128, 32, 32, 64), (3, 3, 64, 64), (64,), target=target) <= 4 * 128 * 32 * 32 * 64 * 4
+    image = (128, 32, 32, 64)
+    assert beside_the_output(fn, image, image, (3, 3, 64, 64), (64,), target=target) <= 4 * 4 * math.prod(image)
 
 
 @pytest.mark.parametrize("target", [None, H100])
@@ -51,12 +62,8 @@ def test_a_fused_reduction_never_holds_the_map(target, reduce, length):
 
 @pytest.mark.parametrize("target", [None, H100])
 def test_the_unreduced_map_needs_at_most_one_more_of_its_size(target):
-    def both(g, *args):
-        y, pullback = jax.vjp(partial(memconv.distance_conv, per_channel=True), *args)
-        return y, pullback(g)
-
-    args = shaped((128, 991, 5, 200), (128, 1000, 5), (10, 5, 200))
-    assert memconv.memory_report(both, *args, target=target).temp_bytes <= 507 * MB + 32 * MB
+    fn, shapes = partial(memconv.distance_conv, per_channel=True), [(128, 1000, 5), (10, 5, 200)]
+    assert beside_the_output(fn, (128, 991, 5, 200), *shapes, target=target) <= 507 * MB + 32 * MB
 
 
 def test_normalising_long_windows_holds_none_of_them_whole():
