@@ -1,0 +1,1 @@
+"""`ShapeletClassifier` beside aeon's `RDSTClassifier` and tslearn's `LearningShapelets`."""
