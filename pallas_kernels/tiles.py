@@ -115,8 +115,9 @@ def choose[Way](
         blocks_each = -(-blocks * tile.column_tiles(columns) // card.multiprocessors)
         return max(blocks_each * step, step + _LATENCY) * (1 + copying) * (1 + needs.across_lanes * tile.row_lanes / 32)
 
-    # Operands are padded to a tile's width.
-    fitting = [t for t in _candidates(needs.across_lanes) if _fits(t, needs) and t.shape[1] < 2 * columns]
+    # Operands are copied to fill a tile that is wider than they are.
+    widest = 2 * columns - 1 if columns < 32 or needs.across_lanes else columns
+    fitting = [t for t in _candidates(needs.across_lanes) if _fits(t, needs) and t.shape[1] <= widest]
     return min(itertools.product(fitting, ways), key=cost)
 
 

@@ -49,15 +49,18 @@ class Backend:
             return self._run(platform, chosen, job, operands)
         if platform != "cpu" or self.interpret:
             # XLA fuses this with whatever makes the cotangent. A CPU's loops do it block by block.
-            job, operands = hoisted(job, operands, OUTPUTS)
+            job, operands = min((job, operands), hoisted(job, operands, OUTPUTS), key=lambda pair: len(pair[1].outputs))
         together = (
             job.shared and hasattr(chosen, "shares_a_pass") and chosen.shares_a_pass(*simplified(job, operands)[:2])
         )
         results: list[jax.Array] = []
         for part in [job] if together else job.apart():
             # With this barrier XLA holds one rearranged copy of an operand at a time, and none from the forward pass.
-            results, given = jax.lax.optimization_barrier((results, operands._replace(inputs=operands.inputs[:count])))
-            operands = given._replace(inputs=(*given.inputs, *map(jnp.ones_like, operands.inputs[count:])))
+            inputs, marks = operands.inputs[:count], operands.inputs[count:]
+            results, given, one = jax.lax.optimization_barrier(
+                (results, operands._replace(inputs=inputs), jnp.ones(()))
+            )
+            operands = given._replace(inputs=(*given.inputs, *(jnp.full_like(a, one) for a in marks)))
             results += self._run(platform, chosen, part, operands)
         return results
 
@@ -70,9 +73,9 @@ class Backend:
             return run(job, operands)
 
         def shifted(inputs: Any, kernels: Any, outputs: Any) -> list[jax.Array]:
-            return [jnp.exp(job.term(inputs, kernels, outputs)[0] - outputs[-1])]
+            return [jnp.exp(job.term(inputs, kernels, outputs)[0] - finite_or_zero(outputs[-1]))]
 
-        shift = finite_or_zero(run(dataclasses.replace(job, combine="max"), operands)[0])
+        (shift,) = run(dataclasses.replace(job, combine="max"), operands)
         operands = operands._replace(outputs=(*operands.outputs, shift))
         term = Formula.of(shifted, [[shift.dtype] * count for count in operands.counts])
         return [shift + jnp.log(run(dataclasses.replace(job, term=term, combine="sum"), operands)[0])]

@@ -69,7 +69,7 @@ class Kernels:
         positions = _LARGEST_ARRAY // max(x.shape[-1] * math.prod(job.window.strides), features)
         if job.onto == INPUTS and not _scatters(job, operands):
             copy = 2 * len(x) * math.prod(job.window.padded_shape) * x.shape[-1]
-            positions = min(positions, max(copy, _SMALLEST_COPY) // (features * len(operands.outputs)))
+            positions = min(positions, max(copy, _SMALLEST_COPY) // features)
         if job.shared:
             return self._call(functools.partial(self._run_block, job), operands)
         return self._call(lambda operands: list(in_blocks(self._run_block, job, operands, positions)), operands)
