@@ -11,7 +11,7 @@ from memconv._ops.distance import best_match, distance_conv
 from memconv._ops.mex import mex_pool
 from memconv._ops.similarity import similarity_conv
 from memconv._ops.symmetric import symmetric_conv, symmetric_dense
-from memconv.memory import compress_residuals, memory_report, saved_residuals
+from memconv.memory import compress_residuals, fit_in_memory, memory_report, saved_residuals
 
 __version__ = "0.2.0"
 
@@ -22,6 +22,7 @@ __all__ = [
     "compress_residuals",
     "custom_conv",
     "distance_conv",
+    "fit_in_memory",
     "initializers",
     "memory_report",
     "mex_pool",

@@ -3,14 +3,20 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
+import sysconfig
 from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+_MEMCONV = Path(__file__).parent
+_PYTHON = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+_LIBRARIES = (*_PYTHON, Path(jax.__file__).parents[1], _MEMCONV, _MEMCONV.parent / "pallas_kernels")
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 
@@ -39,6 +45,13 @@ def closure_converted(fn: Callable[..., Any], *args: Any) -> tuple[Closed, list[
     return Closed(program.jaxpr, len(program.consts)), list(program.consts), shapes
 
 
+@functools.cache
+def is_users(file: str) -> bool:
+    """Whether a source file lies outside installed libraries. memconv's models count as the user's."""
+    path = Path(file)
+    return path.is_relative_to(_MEMCONV / "models") or not any(map(path.is_relative_to, _LIBRARIES))
+
+
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """The equations of `jaxpr`, and of all that it calls."""
     for equation in jaxpr.eqns:
@@ -52,6 +65,14 @@ def nbytes(aval: Any) -> int:
     is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
     bits = 8 * aval.dtype.itemsize if is_key else jax.dtypes.itemsize_bits(aval.dtype)
     return -(-math.prod(aval.shape) * bits // 8)
+
+
+def _has_users_line(equation: JaxprEqn) -> bool:
+    """JAX caches traces, so the frames above the start of an inner one may be those of some earlier call."""
+    traceback = equation.source_info.traceback
+    codes = traceback.raw_frames()[0] if traceback else ()
+    current = itertools.takewhile(lambda code: "trace_to_jaxpr" not in code.co_name, codes)
+    return any(is_users(code.co_filename) for code in current)
 
 
 @dataclasses.dataclass(eq=False)
@@ -99,8 +120,8 @@ class Step:
         """A scan's `operands` as its constants, its carry and the arrays that it slices. JAX has no public way."""
         return [list(group) for group in self.equation.params["ft_in"].update(list(operands)).unpack()]
 
-    def scan(self, body: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> list[Any]:
-        """Run this scan on `operands`, with another `body` of the same inputs and outputs."""
+    def scan(self, body: Callable[..., Sequence[Any]], operands: Sequence[Any], loop: Any = jax.lax.scan) -> list[Any]:
+        """Run this scan on `operands` by `loop`, with another `body` of the same inputs and outputs."""
         constants, start, xs = self.scan_groups(operands)
 
         def once(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -108,14 +129,20 @@ class Step:
             return results[: len(start)], results[len(start) :]
 
         options = {name: self.equation.params[name] for name in ("length", "reverse", "unroll")}
-        carry, ys = jax.lax.scan(once, start, xs, **options)
+        with self.origin(named=False):  # The steps of its bodies have its names.
+            carry, ys = loop(once, start, xs, **options)
         return [*carry, *ys]
 
-    def origin(self) -> contextlib.AbstractContextManager[None]:
-        """A context that gives new operations the names and source lines of this one."""
-        names = source_info_util.current_name_stack() + self.name_stack
-        outermost = (*self.calls, self.equation)[0]
-        return source_info_util.user_context(outermost.source_info.traceback, name_stack=names)
+    @functools.cached_property
+    def traceback(self) -> Any:
+        """The innermost stack that has a line of the user's, among this step's and its calls'; else the outermost."""
+        equations = [self.equation, *self.calls[::-1]]
+        return next(filter(_has_users_line, equations[:-1]), equations[-1]).source_info.traceback
+
+    def origin(self, named: bool = True) -> contextlib.AbstractContextManager[None]:
+        """A context that gives new operations the source lines of this one, and if `named` its names."""
+        names = source_info_util.current_name_stack()
+        return source_info_util.user_context(self.traceback, name_stack=names + self.name_stack if named else names)
 
     def run(self, arrays: Sequence[Any]) -> Sequence[Any]:
         """Apply the operation to `arrays`."""

@@ -114,6 +114,11 @@ class Call:
         self.arrays, self.in_modules = self._given.arrays, self._given.in_modules
         self.changed: list[int] | None = []
 
+    def learned(self, argnums: Sequence[int]) -> list[bool]:
+        """For each array, whether it is a float in one of the arguments `argnums`, and no module's state."""
+        places = zip(self._given.places(), self.arrays, strict=True)
+        return [path[0].idx == 1 and path[1].idx in argnums and flag and is_float(a) for (path, flag), a in places]
+
     def run(self, arrays: Sequence[Any], *first: Any) -> tuple[Any, list[Any]]:
         """The result, with `first` before the arguments, and the new arrays of the modules."""
         held, args, kwargs = given = self._given.merged(arrays)

@@ -1,6 +1,7 @@
 """Networks in plain Flax and JAX. Each takes `wrap`, which it applies where one would put `jax.checkpoint` by hand."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -115,18 +116,50 @@ def unet(levels: int = 3, width: int = 32, side: int = 128, batch: int = 16) -> 
 
 
 def recurrent(steps: int = 1000, width: int = 512, batch: int = 64, inputs: int = 64) -> Network:
-    """An LSTM in a `scan`, which predicts each next input."""
+    """An LSTM in a `scan`, which predicts each next input. `wrap` goes around each 25 steps."""
     cell = linen.LSTMCell(width)
 
     def loss(params: Any, series: jax.Array, wrap: Wrap = unwrapped) -> jax.Array:
         start = (jnp.zeros((batch, width)),) * 2
-        states = jax.lax.scan(wrap(lambda carry, x: cell.apply(params["cell"], carry, x)), start, series[:-1])[1]
+        run = functools.partial(jax.lax.scan, lambda carry, x: cell.apply(params["cell"], carry, x))
+        if wrap is unwrapped:
+            states = run(start, series[:-1])[1]
+        else:
+            chunks = series[:-1].reshape(-1, 25, batch, inputs)
+            states = jax.lax.collapse(jax.lax.scan(wrap(run), start, chunks)[1], 0, 2)
         return jnp.square(states @ params["head"] - series[1:]).mean()
 
     def arguments() -> tuple[Any, ...]:
         (weights,) = _initialised([cell], (jnp.zeros((1, width)),) * 2, jnp.zeros((1, inputs)))  # type: ignore[arg-type]
         params = {"cell": weights, "head": jax.random.normal(_key(0), (width, inputs)) / width**0.5}
         return params, jax.random.normal(_key(1), (steps + 1, batch, inputs))
+
+    return Network(loss, arguments)
+
+
+class _MessagePassing(linen.Module):
+    @linen.compact
+    def __call__(self, nodes: jax.Array, edges: jax.Array) -> jax.Array:
+        width, (senders, receivers) = nodes.shape[-1], edges
+        hidden = linen.silu(linen.Dense(2 * width)(jnp.concatenate([nodes[senders], nodes[receivers]], -1)))
+        messages = linen.Dense(width)(hidden) * linen.sigmoid(linen.Dense(1)(hidden))
+        gathered = jnp.concatenate([nodes, jax.ops.segment_sum(messages, receivers, len(nodes))], -1)
+        return linen.LayerNorm()(nodes + linen.Dense(width)(linen.silu(linen.Dense(width)(gathered))))
+
+
+def graph_network(layers: int = 6, width: int = 128, nodes: int = 20_000, edges: int = 200_000) -> Network:
+    """Gated message passing over a random graph."""
+    layer = _MessagePassing()
+
+    def loss(params: Any, features: jax.Array, pairs: jax.Array, wrap: Wrap = unwrapped) -> jax.Array:
+        x = features
+        for weights in params:
+            x = wrap(layer.apply)(weights, x, pairs)
+        return jnp.square(x - features).mean()
+
+    def arguments() -> tuple[Any, ...]:
+        params = _initialised([layer] * layers, jnp.zeros((1, width)), jnp.zeros((2, 1), int))
+        return params, jax.random.normal(_key(1), (nodes, width)), jax.random.randint(_key(2), (2, edges), 0, nodes)
 
     return Network(loss, arguments)
 

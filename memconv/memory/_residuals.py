@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,10 +12,11 @@ import jax.numpy as jnp
 
 from memconv._jaxprs import Graph, Step, Value, nbytes
 from memconv._state import Split, as_pytree, is_float, replaced
+from memconv.memory._cards import Target
 from memconv.memory._report import MemoryReport, memory_report
-from memconv.memory._sources import layer_name, operation_name, source_line
-from memconv.memory._tables import ShownAsTable, format_bytes, make_table
-from memconv.memory._targets import compile_for, named_sharding, on_target, target_context
+from memconv.memory._sources import argument_names, layer_name, operation_name, source_line
+from memconv.memory._tables import ShownAsTable, format_bytes, grouped_table, make_table
+from memconv.memory._targets import compile_for, named_sharding, tracing_for
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -108,19 +108,17 @@ class SavedResiduals(ShownAsTable, Sequence[Residual]):
         title = "Kept for the backward pass, before XLA optimises"
         return make_table(headings, cells, title=title, caption=self.summary(), numeric=("size",))
 
+    def by_line(self, limit: int | None = _ROWS_SHOWN) -> "Table":
+        """The rows summed for each of the user's lines, the `limit` largest or all with None. Printing shows this."""
+        title = "Kept for the backward pass, before XLA optimises"
+        return grouped_table(self.rows, _role, limit, title=title, caption=self.summary())
+
     def __rich__(self) -> "Table":
-        return self.table()
+        return self.by_line()
 
 
-def _argument_names(fn: Callable[..., Any], count: int, given: Split) -> list[str]:
-    """A name such as "params['w']" for each array of `given`, which is `fn` and its `count` arguments."""
-    try:
-        parameters = list(inspect.signature(fn).parameters.values())
-    except ValueError:  # Some built-in functions have no signature.
-        parameters = []
-    names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
-    names = ["fn", *names, *(f"args[{index}]" for index in range(len(names), count))]
-    return [names[path[0].idx] + jax.tree_util.keystr(path[1:]) for path, _ in given.places()]
+def _role(row: Residual) -> str:
+    return f"{row.kind} on the host" if row.on_host else row.kind
 
 
 def differentiated(given: Split, count: int, argnums: int | Sequence[int] | None) -> list[bool]:
@@ -171,7 +169,7 @@ def _rows(graph: Graph, shardings: dict[Value, Any], names: Sequence[str]) -> li
 
 
 def saved_residuals(
-    fn: Callable[..., Any], *args: Any, argnums: int | Sequence[int] | None = None, target: str | None = None
+    fn: Callable[..., Any], *args: Any, argnums: int | Sequence[int] | None = None, target: Target | str | None = None
 ) -> SavedResiduals:
     """Each array that the backward pass of `fn(*args)` keeps, largest first. One that is kept twice counts once.
 
@@ -213,8 +211,8 @@ def saved_residuals(
 
     meshes = [sharding.mesh for sharding in map(named_sharding, arrays) if sharding]
     is_sharded = any(mesh.size > 1 for mesh in meshes)
-    with on_target(target, arrays) if meshes else target_context(target) as placed:
-        graph = Graph(jax.make_jaxpr(residuals)(*(placed or arrays)))
+    with tracing_for(target, arrays) as placed:
+        graph = Graph(jax.make_jaxpr(residuals)(*placed))
     shardings = {value: getattr(value.aval, "sharding", None) for value in graph.outputs}
     if is_sharded and (target or all(isinstance(mesh, jax.sharding.Mesh) for mesh in meshes)):
         # Only XLA knows how it will split the arrays between the arguments and the results.
@@ -223,4 +221,4 @@ def saved_residuals(
     shardings = {_original(value): sharding for value, sharding in shardings.items()}
     shardings.update(zip(graph.inputs, map(named_sharding, arrays), strict=True))
     make_plan = functools.partial(memory_report, both_passes, *arrays, target=target)
-    return SavedResiduals(_rows(graph, shardings, _argument_names(fn, len(args), given)), make_plan)
+    return SavedResiduals(_rows(graph, shardings, argument_names(fn, len(args), given)), make_plan)

@@ -1,31 +1,19 @@
 """Which line and which layer of the user's program made a step."""
 
-import itertools
-import sysconfig
-from pathlib import Path
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from memconv._jaxprs import Step
-
-_MEMCONV = Path(__file__).parents[1]
-_PYTHON = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
-_LIBRARIES = (*_PYTHON, Path(jax.__file__).parents[1], _MEMCONV, _MEMCONV.parent / "pallas_kernels")
-
-
-def _is_users(frame: Any) -> bool:
-    path = Path(frame.file_name)
-    return path.is_relative_to(_MEMCONV / "models") or not any(map(path.is_relative_to, _LIBRARIES))
+from memconv._jaxprs import CUSTOM_RULES, Step, is_users
+from memconv._state import Split
 
 
 def source_line(step: Step) -> str:
     """The innermost line outside installed libraries that led to `step`, as "file:line (function)"."""
-    tracebacks: list[Any] = [equation.source_info.traceback for equation in (step.equation, *reversed(step.calls))]
-    stacks = [traceback.frames for traceback in tracebacks if traceback]
-    # JAX caches traces, so the frames above the start of an inner one may be those of some earlier call.
-    current = [itertools.takewhile(lambda frame: "trace_to_jaxpr" not in frame.function_name, s) for s in stacks[:-1]]
-    frame = next(filter(_is_users, itertools.chain(*current, *stacks[-1:])), None)
+    frames = step.traceback.frames if step.traceback else ()
+    frame = next((frame for frame in frames if is_users(frame.file_name)), None)
     return f"{frame.file_name}:{frame.line_num} ({frame.function_name})" if frame else ""
 
 
@@ -36,6 +24,17 @@ def layer_name(step: Step) -> str:
 
 def operation_name(step: Step) -> str:
     """The name of `step`'s primitive, or of the function with a derivative of its own that it calls, such as relu."""
-    if step.name in ("custom_jvp_call", "custom_vjp_call"):
+    if step.name in CUSTOM_RULES:
         return step.equation.params["call_jaxpr"].jaxpr.debug_info.func_name
     return step.name
+
+
+def argument_names(fn: Callable[..., Any], count: int, given: Split) -> list[str]:
+    """A name such as "params['w']" for each array of `given`, which is `fn` and its `count` arguments."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except ValueError:  # Some built-in functions have no signature.
+        parameters = []
+    names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+    names = ["fn", *names, *(f"args[{index}]" for index in range(len(names), count))]
+    return [names[path[0].idx] + jax.tree_util.keystr(path[1:]) for path, _ in given.places()]

@@ -106,6 +106,13 @@ def on_target(target: str | None, call: Any) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
+def tracing_for(target: str | None, arrays: list[Any]) -> Iterator[list[Any]]:
+    """As `on_target`, for tracing alone. Unless the arrays are sharded, it needs none of the target's devices."""
+    with on_target(target, arrays) if any(map(named_sharding, arrays)) else target_context(target) as placed:
+        yield placed or arrays
+
+
+@contextlib.contextmanager
 def _explained(target: str) -> Iterator[None]:
     """Name the cause when a function needs something that a card which is not there cannot give."""
     try:

@@ -114,7 +114,7 @@ def test_the_table_shows_the_plan_and_keeps_names_as_text():
         return x
 
     kept = memconv.saved_residuals(fn, floats(1024))
-    for part in ("float32[1024]", "[bold]<b>", "test_residuals.py:", "2 more", "131.1 kB", "XLA's plan for"):
+    for part in ("float32[1024]", "[bold]<b>", "test_residuals.py:", "32   activation", "131.1 kB", "XLA's plan for"):
         assert part in str(kept)
     assert "&lt;b&gt;" in kept._repr_html_()
     assert (kept.plan.argument_bytes, kept.plan.output_bytes // 4096) == (4096, 2)

@@ -1,5 +1,7 @@
 """The memory tools keep what an NNX module shares, draws and sows."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +10,12 @@ from flax import nnx
 
 import memconv
 from benchmarks.memory.compression import relative_error
+from memconv.memory._placing import Placer
 
 X = np.random.default_rng(0).standard_normal((32, 16), np.float32)
 WRAPS = {
     "compress": lambda fn, *_: memconv.compress_residuals(fn, "float16"),
+    "fit": lambda fn, *_: functools.partial(Placer(fn, [0], 1000).call, 0, fn),
 }
 
 
