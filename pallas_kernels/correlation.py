@@ -121,7 +121,7 @@ class Correlation:
         return fitted(self.runs.cut(a), self.fixed_shape)
 
     def walked(self, moving: Arrays, kernels: Arrays, still: Arrays = ()) -> Walked:
-        offsets = jnp.asarray(self.offsets[:, :, 0], jnp.int32)
+        offsets = jnp.asarray(self.offsets[:, :, 0], jnp.int32) if self.lines > 1 else None
         return Walked(
             offsets, list(map(self.flat, moving)), list(map(self.flat, still)), list(map(self.by_line, kernels))
         )
@@ -142,7 +142,8 @@ class Correlation:
         rows = [(ref, kind) for kind, group in enumerate((refs.moving, refs.still)) for ref in group]
 
         def line(i: jax.Array) -> skeleton.Line:
-            firsts = [start + refs.offsets[kind, i] for kind in range(1 + bool(refs.still))]
+            offsets, row = (refs.offsets, i) if self.lines > 1 else (self.offsets[:, :, 0].astype(np.int32), 0)
+            firsts = [start + offsets[kind, row] for kind in range(1 + bool(refs.still))]
             return lambda j: (
                 [ref.at[pl.ds(firsts[kind] + j * int(pitches[kind]), self.tile.shape[0])] for ref, kind in rows],
                 [ref.at[..., place.group, i, j, place.columns] for ref in refs.kernels],

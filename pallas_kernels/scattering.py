@@ -149,18 +149,21 @@ def scatter_at(
     shape = grid[0] * tile.shape[0], grid[1] * tile.shape[1]
     steps = [pitch * d for pitch, d in zip(pitches(x.shape)[1:], geometry.dilation, strict=False)]
 
-    def body(block: Arrays, kernel_gmem: Ref, tiles_gmem: Sequence[Ref], refs: Sequence[Ref]) -> None:
-        (x_gmem, dx_gmem, dk_gmem), (_, _, channel, share) = refs, block
+    def body(block: Arrays, tiles_gmem: Sequence[Ref], refs: Sequence[Ref]) -> None:
+        (x_gmem, kernel_gmem, *totals), (_, _, channel, share) = refs, block
         rows, columns = (skeleton.span(*span) for span in zip(block, tile.shape, shape, strict=False))
         first, g = (skeleton.load_tile(tile, ref.at[rows, columns]) for ref in tiles_gmem)
+        column = jnp.minimum(skeleton.places(tile, columns, 1), features - 1)
 
-        def index(k: Any) -> jax.Array:
-            return first + channel + offset_of(jnp.int32(k), geometry.window, steps)
+        def indices(k: Any) -> Arrays:
+            return first + channel + offset_of(jnp.int32(k), geometry.window, steps), (
+                k * channels + channel
+            ) * features + column
 
-        def operands(k: Any) -> tuple[jax.Array, jax.Array]:
-            return addressing.gather(work, tile, x_gmem, index(k)), skeleton.load_vector(
-                tile, kernel_gmem.at[k, channel, columns], 1
-            )
+        def operands(k: Any) -> Arrays:
+            return [
+                addressing.gather(work, tile, *pair) for pair in zip((x_gmem, kernel_gmem), indices(k), strict=True)
+            ]
 
         def over_window(combine: str, term: Callable[..., jax.Array]) -> jax.Array:
             start, add = skeleton.COMBINE[combine]
@@ -173,15 +176,15 @@ def scatter_at(
         term = wrap(slopes, operands(0)[0], over_window, taps) if wrap else slopes
 
         def step(k: jax.Array, _: None) -> None:
-            dx, dk = (jnp.where(g != 0, value, 0) for value in term(*operands(k)))
-            addressing.add_at(work, tile, dx_gmem, index(k), dx)
-            addressing.add_column_sums(work, tile, dk_gmem.at[:, k, channel, columns], dk)
+            for ref, index, value in zip(totals, indices(k), term(*operands(k)), strict=True):
+                addressing.add_at(work, tile, ref, index, jnp.where(g != 0, value, 0))
 
         lax.fori_loop(*skeleton.share_of(taps, share, grid[3]), step, None)
 
-    kernels = fitted(kernel.reshape(taps, channels, features), (taps, channels, shape[1]))
-    operands, flat = [kernels, [fitted(starts, shape), fitted(cotangent, shape)]], x.ravel().astype(jnp.float32)
-    # Pallas takes any array that Mosaic's own operations touch to be written, so x travels with the results.
-    totals = [flat, jnp.zeros_like(flat), jnp.zeros((tile.row_lanes, *kernels.shape), jnp.float32)]
-    _, dx, dk = skeleton.launch("scatter_at", work, body, grid, operands, totals)
-    return [dx.reshape(x.shape), dk.sum(0)[..., :features].reshape(kernel.shape)]
+    # Pallas takes any array that Mosaic's own operations touch to be written, so these travel with the results.
+    flat, operands = (
+        [a.ravel().astype(jnp.float32) for a in (x, kernel)],
+        [[fitted(starts, shape), fitted(cotangent, shape)]],
+    )
+    *_, dx, dk = skeleton.launch("scatter_at", work, body, grid, operands, [*flat, *map(jnp.zeros_like, flat)])
+    return [dx.reshape(x.shape), dk.reshape(kernel.shape)]

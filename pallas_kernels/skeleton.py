@@ -51,9 +51,14 @@ def span(index: jax.Array, size: int, total: int) -> Any:
     return pl.ds(index * size if total % size == 0 else jnp.minimum(index * size, total - size), size)
 
 
+def places(tile: Tile, span: Any, axis: int) -> jax.Array:
+    """Where along `axis` each entry of the tile at `span` lies."""
+    return span.start + plgpu.broadcasted_iota(jnp.int32, tile.shape, axis, layout=layout(tile))
+
+
 def is_new(tile: Tile, span: Any, index: jax.Array, axis: int, end: int | None = None) -> jax.Array:
     """Which entries of tile number `index` along `axis`, at `span`, lie before `end` and in no earlier tile."""
-    place = span.start + plgpu.broadcasted_iota(jnp.int32, tile.shape, axis, layout=layout(tile))
+    place = places(tile, span, axis)
     new = place >= index * tile.shape[axis]
     return new if end is None else new & (place < end)
 

@@ -111,7 +111,9 @@ class Distance:
 
     def job(self, window: Window, x: jax.Array, filters: jax.Array) -> tuple[Sum, Operands]:
         """The distances as a `Fold` takes them."""
-        operands = Operands((x,), (filters,), window_statistics(x, window, self.backend) if self.normalize else ())
+        operands = Operands((x,), (filters,))
+        if self.normalize:  # The barrier keeps the fold's copies from being made while the statistics are.
+            operands = lax.optimization_barrier(operands._replace(outputs=window_statistics(x, window, self.backend)))
         term = self._normalizing_term if self.normalize else self.term
         layer = Convolution(term, window, self.backend, summing_dtype(x, filters), rooted=self.rooted)
         return layer.job(operands), operands

@@ -6,6 +6,7 @@ which no square overflows or vanishes.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,15 +42,33 @@ def standardized(x: jax.Array, first: jax.Array, scale: jax.Array, mean: jax.Arr
     return (x - first) * scale - mean
 
 
-def z_normalized(a: jax.Array, axis: int) -> jax.Array:
-    """`a`, whose windows lie along `axis`."""
-    a = a.astype(summing_dtype(a))
+def _of_axis(a: jax.Array, axis: int) -> Statistics:
     still = lax.stop_gradient(a)
 
     def over_axis(combine: str, term: Callable[..., jax.Array], *values: jax.Array) -> jax.Array:
         return getattr(jnp, combine)(term(a if combine == "sum" else still, *values), axis, keepdims=True)
 
-    return standardized(a, *_statistics(lax.index_in_dim(still, 0, axis), over_axis, a.shape[axis]))
+    return _statistics(lax.index_in_dim(still, 0, axis), over_axis, a.shape[axis])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def z_normalized(a: jax.Array, axis: int) -> jax.Array:
+    """`a`, whose windows lie along `axis`, in float32 or wider."""
+    a = a.astype(summing_dtype(a))
+    return standardized(a, *_of_axis(a, axis))
+
+
+@z_normalized.defjvp
+def _z_normalized_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    a, change = (b[0].astype(summing_dtype(primals)) for b in (primals, tangents))
+    z = standardized(a, *(statistics := _of_axis(a, axis)))
+    means = (b.mean(axis, keepdims=True) for b in (change, change * z))
+    return z, _projected(change, z, statistics, *means)
+
+
+def _projected(change: jax.Array, z: jax.Array, statistics: Statistics, *means: jax.Array) -> jax.Array:
+    """The normalisation's derivative, which is its own transpose. `means` are those of `change` and of `change·z`."""
+    return statistics[1] * (change - means[0] - z * means[1])
 
 
 def window_statistics(x: jax.Array, window: Window, backend: Backend) -> Statistics:
@@ -82,6 +101,6 @@ def through_normalization(slopes: Slopes, first: jax.Array, over_window: Callabl
 
     def normalized(x: jax.Array, t: jax.Array) -> Sequence[jax.Array]:
         dz, dt = slopes(z(x), t)
-        return statistics[1] * (dz - mean - z(x) * along), dt
+        return _projected(dz, z(x), statistics, mean, along), dt
 
     return normalized
