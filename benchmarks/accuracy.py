@@ -43,6 +43,25 @@ def depthwise(unit: Unit, rngs: nnx.Rngs) -> nnx.Module:
     return nnx.Sequential(*first, *second, _flatten, nnx.Linear(4 * 4 * 32, 10, rngs=rngs))
 
 
+def pooled(unit: Unit, rngs: nnx.Rngs) -> nnx.Module:
+    pool = functools.partial(nnx.max_pool, window_shape=(2, 2), strides=(2, 2))
+    layers = unit(1, 24, 5, nnx.gelu), pool, unit(24, 48, 3, nnx.gelu), pool, unit(48, 96, 3, nnx.gelu, padding="VALID")
+    return nnx.Sequential(*layers, _flatten, nnx.Linear(96, 10, rngs=rngs))
+
+
+class Residual(nnx.Sequential):
+    def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
+        return nnx.relu(x + super().__call__(x))
+
+
+def residual(unit: Unit, rngs: nnx.Rngs) -> nnx.Module:
+    def stage(inputs: int, features: int) -> tuple[nnx.Module, nnx.Module]:
+        block = Residual(unit(features, features, 3), unit(features, features, 3, nnx.identity))
+        return unit(inputs, features, 3, strides=2), block
+
+    return nnx.Sequential(*stage(1, 16), *stage(16, 32), lambda x: x.mean((1, 2)), nnx.Linear(32, 10, rngs=rngs))
+
+
 class Network(NamedTuple):
     build: Callable[[Unit, nnx.Rngs], nnx.Module]
     norm: Callable[..., nnx.Module] | None = None
@@ -56,6 +75,11 @@ NETWORKS = {
     "three layers, bfloat16": Network(three_layers, dtype=jnp.bfloat16),
     "depthwise": Network(depthwise),
     "depthwise, batch norm": Network(depthwise, nnx.BatchNorm),
+    # The layers' constants were chosen without these two.
+    "max pools, GELU, AdamW": Network(pooled, optimizer=optax.adamw(1e-3, weight_decay=0.01)),
+    "residual, batch norm, SGD": Network(
+        residual, nnx.BatchNorm, optimizer=optax.sgd(optax.cosine_decay_schedule(0.05, STEPS), momentum=0.9)
+    ),
 }
 
 

@@ -10,27 +10,17 @@ from typing import Any, ClassVar, cast
 
 import jax
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from memconv import _checks
 from memconv._contraction.sums import summing_dtype
+from memconv._layers.contrast import as_output
 from memconv._layers.conv import ConvLayer, Parameters, ParameterSpec, Shape
 from memconv._layers.initial import is_from_data, map_initial
-from memconv._names import LAYER_OUTPUT
 
 
 def fan_in(kernel_shape: Shape) -> int:
     return math.prod(kernel_shape[:-1])
-
-
-def over_window(terms: jax.Array) -> jax.Array:
-    """The sum of each filter's terms: `(*window, C, F)` to `(F,)`."""
-    return terms.sum(tuple(range(terms.ndim - 1)))
-
-
-def less(y: jax.Array, offset: jax.Array) -> jax.Array:
-    return y - lax.broadcast_to_rank(offset, y.ndim)
 
 
 def unmarked(parameter: jax.Array) -> jax.Array:
@@ -45,24 +35,6 @@ def filters_of(kernel: jax.Array) -> jax.Array:
     width makes the sums wide too: in half precision, their mean would take the digits that their spread needs.
     """
     return unmarked(kernel).astype(summing_dtype(kernel)) * math.sqrt(fan_in(kernel.shape[:-1]))
-
-
-def contrast(y: jax.Array, groups: int) -> jax.Array:
-    """`y`, with the mean over the `m` filters of each group divided by `m`.
-
-    That mean mostly measures the window's own size, and drowns what tells the filters apart. With a part of it left,
-    no information is lost, and a group of one filter stays as it is.
-    """
-    if (m := y.shape[-1] // groups) > 1:
-        # Fused with its neighbours, this sum makes a CPU write the result out and hold it beside `y`.
-        sums = lax.optimization_barrier(lax.optimization_barrier(y).reshape(*y.shape[:-1], groups, m).sum(-1))
-        y = y - lax.broadcast_in_dim(sums * ((m - 1) / m**2), (*sums.shape, m), range(y.ndim)).reshape(y.shape)
-    return y
-
-
-def narrowed(y: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """A layer's output in its own type. The barrier keeps XLA from holding the wide array for the backward pass."""
-    return checkpoint_name(y if y.dtype == dtype else lax.optimization_barrier(y.astype(dtype)), LAYER_OUTPUT)
 
 
 class Centred(ConvLayer):
@@ -126,7 +98,7 @@ class Centred(ConvLayer):
     def _convolve(self, x: jax.Array, params: Parameters, **options: Any) -> jax.Array:
         if self._is_raw():
             return self._raw(x, params, **options)
-        return narrowed(self._centred(x, params, **options), x.dtype)
+        return as_output(self._centred(x, params, **options), x.dtype)
 
     def _keeping_arguments[F: Callable[..., Any]](self, fn: F) -> F:
         """`fn`, whose backward pass derives filters from the stored parameters again. It needs no sum again."""

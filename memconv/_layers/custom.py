@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from memconv import _checks
 from memconv._contraction.backend import Implementation
 from memconv._contraction.sums import Combine, summing_dtype
-from memconv._layers.centring import contrast, less, narrowed
+from memconv._layers.contrast import as_output, contrast, less
 from memconv._layers.conv import ConvLayer, Initializer, Parameters, ParameterSpec, Shape
 from memconv._ops.custom import custom_conv
 
@@ -78,4 +78,4 @@ class Custom(ConvLayer):
 
         arrays = [array.astype(summing_dtype(array)) for array in arrays]
         y = less(custom_conv(self.term, x, *arrays, **options), at_zero(*arrays))
-        return narrowed(contrast(y, self.feature_group_count), x.dtype)
+        return as_output(contrast(y, self.feature_group_count), x.dtype)

@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 from memconv._contraction.backend import Implementation
 from memconv._contraction.metrics import root
 from memconv._contraction.sums import summing_dtype
-from memconv._layers.centring import Centred, contrast, fan_in, filters_of, less, over_window, unmarked
+from memconv._layers.centring import Centred, fan_in, filters_of, unmarked
+from memconv._layers.contrast import contrast, contrast_of_roots, less, over_window
 from memconv._layers.conv import Initializer, Parameters, ParameterSpec, Shape
 from memconv._layers.initial import is_from_data
 from memconv._ops.adder import adder_conv
@@ -111,7 +112,7 @@ class Distance(Centred):
 
         y, at_zero = sums(x, params["kernel"])
         if self.metric == "l2":
-            return contrast(less(root(y), root(at_zero)), self.feature_group_count) * -_GAIN
+            return contrast_of_roots(y, root(at_zero), self.feature_group_count, -_GAIN, x.dtype)
         # A square's slope is twice the L1 distance's, and does not level off, so a deep network would blow up.
         unit = math.sqrt(fan_in(params["kernel"].shape[:-1])) * (1 if term == "l1" else 4)
         return contrast(less(y, at_zero), self.feature_group_count) * (-_GAIN / unit)

@@ -11,6 +11,7 @@ from layers.helpers import NAMES, X, differences, fixed_normal, layer_class, run
 from numpy.testing import assert_allclose
 
 import memconv
+import memconv.linen
 from memconv.initializers import from_data
 
 KEY = jax.random.key(0)
@@ -128,3 +129,47 @@ def test_linen_refuses_raw_parameters(name):
     saved = jax.tree.map(lambda a: np.ones(a.shape), jax.eval_shape(layer(6, 3, raw=True).init, KEY, X))
     with pytest.raises(ValueError, match="with raw=True"):
         layer(6, 3).apply(saved, X)
+
+
+@pytest.mark.parametrize(("groups", "size"), [(2, 3), (4, 1)])
+def test_l2_derivatives_are_those_of_the_formula(groups, size):
+    def formula(x, kernel):
+        filters = np.sqrt(size * 4 // groups) * kernel[..., 0]
+        s = 2 * jnp.linalg.norm(filters.reshape(-1, 4), axis=0)[None, None]
+        s -= 2 * memconv.distance_conv(x, filters, feature_group_count=groups, implementation="reference")
+        s = s.reshape(2, -1, groups, 4 // groups)
+        return (s - (1 - groups / 4) * s.mean(-1, keepdims=True)).reshape(2, -1, 4)
+
+    def layer(x, kernel):
+        module = memconv.linen.DistanceConv(4, size, padding="VALID", feature_group_count=groups, use_bias=False)
+        return module.apply({"params": {"kernel": kernel}}, x)
+
+    def derivatives(fn, *args):
+        return jax.jvp(jax.grad(lambda *args: jnp.sin(fn(*args)).sum(), (0, 1)), args, args)
+
+    args = X, fixed_normal(1)(None, (size, 4 // groups, 4, 1), np.float32)
+    got, want = (jax.tree.leaves(jax.jit(derivatives, static_argnums=0)(fn, *args)) for fn in (layer, formula))
+    for a, b in zip(got, want, strict=True):
+        assert_allclose(a, b, atol=2e-3 * np.abs(b).max())
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_an_l2_slope_stays_bounded_at_a_match(dtype):
+    layer = made("DistanceConv", 1, 1, 1, kernel_init=nnx.initializers.constant(3.0), dtype=dtype)
+    x = jnp.array([3, 3 + 2**-6, 3 - 2**-6, 4], dtype)[:, None]
+    slopes = jax.jit(jax.grad(lambda x: layer(x).sum()))(x).ravel().astype(float)
+    assert (slopes[0], slopes[3]) == (0, -2)
+    assert -2.001 <= slopes[1] < 0 < slopes[2] <= 2.001
+
+
+def test_a_network_plans_the_memory_of_its_raw_form():
+    def planned(raw):
+        def network():
+            pairs = [(made(name, 32, 32, 3, raw=raw), nnx.BatchNorm(32, rngs=nnx.Rngs(0))) for name in NAMES]
+            return nnx.Sequential(*(layer for pair in pairs for layer in (*pair, nnx.relu)))
+
+        step = jax.jit(jax.grad(lambda model, x: (model(x) ** 2).sum()))
+        x = jax.ShapeDtypeStruct((128, 1024, 32), np.float32)
+        return step.lower(nnx.eval_shape(network), x).compile().memory_analysis().temp_size_in_bytes
+
+    assert planned(raw=False) <= 1.05 * planned(raw=True)
