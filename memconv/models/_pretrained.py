@@ -88,12 +88,15 @@ def _read(name: str | Path) -> Weights:
     path = Path(name).expanduser()
     is_hub_name = isinstance(name, str) and not path.exists() and path.suffix != ".safetensors"
 
+    if path.name == _WEIGHTS and path.with_name(_CONFIG).exists():
+        path = path.parent
+
     def located(file: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(str(name), file)) if is_hub_name else path / file
 
     try:
+        # Some variants, such as those that blur before a stride, have the same arrays and another function.
         if is_hub_name or path.is_dir():
-            # Some variants, such as those that blur before a stride, have the same arrays and another function.
             architecture = json.loads(located(_CONFIG).read_bytes()).get("architecture")
             if not re.fullmatch(r"resnet\d+", str(architecture)):
                 raise ValueError(f"its architecture is {architecture!r}, not one of timm's plain ResNets")

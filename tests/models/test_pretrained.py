@@ -130,8 +130,10 @@ def test_another_network_is_refused(tmp_path, change, message):
 def test_unreadable_files_are_named(tmp_path):
     path = saved(tmp_path, tiny_weights(False))
     (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnetblur18"}))
-    with pytest.raises(UnreadableError, match="resnetblur18"):
-        pretrained(tmp_path)
+    for name in (tmp_path, path):
+        with pytest.raises(UnreadableError, match="resnetblur18"):
+            pretrained(name)
+    (tmp_path / "config.json").unlink()
     path.write_bytes(path.read_bytes()[:-9])
     for name in (path, str(tmp_path / "missing.safetensors")):
         with pytest.raises(UnreadableError, match=r"\.safetensors: cannot read"):
