@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from memconv._names import LAYER_OUTPUT
 from memconv._window import Window, positive_integer, window_shape
 from memconv.symmetry._base import Shape, Symmetry, checked_free, group_size, widened
+from memconv.symmetry._half_turn import half_turn_pays, half_turn_product
 from memconv.symmetry._indexed import Hashed, Indexed
 from memconv.symmetry._sealed import sealed_call
 from memconv.symmetry._shortcuts import Product, block_product, fft_pays, fft_product, folded_product, strip_product
@@ -50,7 +51,14 @@ def dense(x: jax.Array, free: ArrayLike, symmetry: Symmetry, shape: Shape, preci
 def convolution(
     x: jax.Array, free: ArrayLike, symmetry: Symmetry, shape: Shape, window: Window, precision: lax.PrecisionLike
 ) -> jax.Array:
-    product = functools.partial(_convolve, window, precision)
+    def product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        if any((sharding := jax.typeof(kernel).sharding).spec):  # JAX has no rule for a kernel on Explicit mesh axes.
+            kernel = jax.reshard(kernel, sharding.update(spec=jax.P()))
+        plain, halved = (functools.partial(form, window, precision) for form in (_convolve, half_turn_product))
+        if half_turn_pays(x, symmetry, shape, window):
+            return lax.platform_dependent(x, kernel, cpu=halved, default=plain)
+        return plain(x, kernel)
+
     return _recomputed(functools.partial(_tied_product, product, shape, window.groups), x, free, symmetry, shape)
 
 
@@ -69,8 +77,6 @@ def _convolve(window: Window, precision: lax.PrecisionLike, x: jax.Array, kernel
     crops = any(not 0 <= width < span for pads, span in zip(window.pads, window.spans, strict=True) for width in pads)
     if crops or window.mode != "constant":
         x, window = window.pad(x), window.after_padding()
-    if any((sharding := jax.typeof(kernel).sharding).spec):  # JAX has no rule for a kernel on Explicit mesh axes.
-        kernel = jax.reshard(kernel, sharding.update(spec=jax.P()))
     batch, spatial = x.shape[: -window.rank - 1], "XYZ"[: window.rank]
     y = lax.conv_general_dilated(
         x.reshape(math.prod(batch), *x.shape[len(batch) :]),

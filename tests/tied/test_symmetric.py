@@ -94,6 +94,42 @@ def test_conv_against_flax_in_float64(symmetry, x_shape, shape, options):
     close(actual, expected)
 
 
+def test_a_wide_group_layer_is_no_convolution_on_a_cpu_alone():
+    step = jax.jit(jax.grad(lambda x, free: (symmetric_conv(x, free, P4(), (3, 3), 128) ** 2).sum(), (0, 1)))
+    batch = jax.export.symbolic_shape("batch")
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((*batch, 8, 8, 128), (3, 3, 128, 32))]
+    for platform in ("cpu", "cuda"):
+        program = jax.export.export(step, platforms=[platform])(*shapes).mlir_module()
+        assert ("stablehlo.convolution" in program) == (platform == "cuda")
+
+
+@pytest.mark.parametrize(
+    ("symmetry", "x_shape", "shape", "options"),
+    [
+        (P4(), (2, 1, 3, 4, 128), (3, 3, 128, 132), {"padding": "CIRCULAR"}),
+        (P4M(), (1, 4, 3, 136), (2, 2, 136, 128), {"kernel_dilation": (2, 1), "padding": [(1, 0), (-1, 2)]}),
+    ],
+    ids=["P4", "P4M"],
+)
+def test_a_wide_group_layer_and_two_derivatives_against_float64(symmetry, x_shape, shape, options):
+    x, free = normal(0, x_shape), normal(1, symmetry.free_shape(shape))
+
+    def tied(x, free):
+        return symmetric_conv(x, free, symmetry, shape[:2], shape[3], **options)
+
+    def plain(x, free):
+        conv = linen.Conv(shape[3], shape[:2], use_bias=False, **options)
+        return conv.apply({"params": {"kernel": symmetry.expand(free, shape)}}, x)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def derivatives(layer, *args):
+        return jax.jvp(functools.partial(value_and_pullback, jax.vmap(layer, (0, None))), args, args)
+
+    with jax.enable_x64():
+        expected = jax.device_get(derivatives(plain, x.astype(float), free.astype(float)))
+    close(derivatives(tied, x, free), expected)
+
+
 @pytest.mark.parametrize(("symmetry", "shape"), ROUTES, ids=str)
 def test_transforms_and_second_derivatives(symmetry, shape):
     layer, x, free = dense_case(symmetry, shape)

@@ -28,6 +28,7 @@ CASES = {
         (4, 2, 3, 3, 4),
         (3, 3, 4, 1),
     ),
+    "wide P4": (lambda x, free: symmetric_conv(x, free, P4(False), (2, 2), 128), (4, 2, 2, 128), (2, 2, 128, 32)),
     "accumulate": (lambda x, w: accumulate(lambda w, x: jnp.sin(w * x), w, x), (4, 5), (3,)),
     "linear sum": (lambda x, w: accumulate(lambda w, x: w * x, w, x), (4, 5), (3,)),
     "sharded terms": (lambda x, w: accumulate(lambda x, w: jnp.sin(w * x), x.T, w[0]), (4, 5), (3,)),
