@@ -37,6 +37,16 @@ def filters_of(kernel: jax.Array) -> jax.Array:
     return unmarked(kernel).astype(summing_dtype(kernel)) * math.sqrt(fan_in(kernel.shape[:-1]))
 
 
+def _in_step(x: jax.Array, *parameters: jax.Array) -> tuple[jax.Array, ...]:
+    """The arguments. The gradient of `x` waits for those of the parameters, if they are large beside it.
+
+    Otherwise a GPU leaves every layer's last addition to the end, and until then holds all gradients twice.
+    """
+    if not jax.export.is_symbolic_dim(x.size) and x.size > 8 * parameters[0].size:
+        return x, *parameters
+    return lax.optimization_barrier((x, *parameters))
+
+
 class Centred(ConvLayer):
     """A layer with a raw and a centred form. A subclass writes `_raw` and `_centred`.
 
@@ -101,5 +111,7 @@ class Centred(ConvLayer):
         return as_output(self._centred(x, params, **options), x.dtype)
 
     def _keeping_arguments[F: Callable[..., Any]](self, fn: F) -> F:
-        """`fn`, whose backward pass derives filters from the stored parameters again. It needs no sum again."""
-        return fn if self.implementation == "reference" else cast(F, jax.checkpoint(fn))
+        """`fn(x, *parameters)`, whose backward pass derives filters from those again. It needs no sum again."""
+        if self.implementation == "reference":
+            return fn
+        return cast(F, lambda *arrays: jax.checkpoint(fn)(*_in_step(*arrays)))
