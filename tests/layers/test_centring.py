@@ -173,3 +173,15 @@ def test_a_network_plans_the_memory_of_its_raw_form():
         return step.lower(nnx.eval_shape(network), x).compile().memory_analysis().temp_size_in_bytes
 
     assert planned(raw=False) <= 1.05 * planned(raw=True)
+
+
+def test_a_gpu_holds_one_layers_gradient_twice_at_most():
+    def planned(raw):
+        def network():
+            return nnx.Sequential(*(made("AdderConv", 512, 512, (3, 3), raw=raw) for _ in range(4)))
+
+        step = jax.grad(lambda model, x: (model(x) ** 2).sum())
+        x = jax.ShapeDtypeStruct((32, 4, 4, 512), np.float32)
+        return memconv.memory_report(step, nnx.eval_shape(network), x, target="h100").temp_bytes
+
+    assert planned(raw=False) - planned(raw=True) < 1.2 * 4 * 9 * 512**2
