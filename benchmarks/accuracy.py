@@ -50,7 +50,7 @@ def pooled(unit: Unit, rngs: nnx.Rngs) -> nnx.Module:
 
 
 class Residual(nnx.Sequential):
-    def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
+    def __call__(self, x: jax.Array) -> jax.Array:
         return nnx.relu(x + super().__call__(x))
 
 

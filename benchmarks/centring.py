@@ -35,7 +35,7 @@ def loss(model: Any, x: jax.Array) -> jax.Array:
     return (nnx.clone(model)(x) ** 2).mean()
 
 
-def ratios(network: Network, conv: Any, target: str, repeats: int) -> tuple[float, float, float]:
+def ratios(network: Network, conv: Any, target: str, repeats: int) -> tuple[float, ...]:
     """Of the time, as the median over pairs of runs, and of the planned peaks here and on `target`."""
     rng, step = np.random.default_rng(0), jax.value_and_grad(loss, (0, 1))
     # CPU time depends little on what else the machine does.

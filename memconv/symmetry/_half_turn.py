@@ -47,8 +47,9 @@ def half_turn_product(window: Window, precision: lax.PrecisionLike, x: jax.Array
     matmul = functools.partial(jnp.matmul, precision=precision)
 
     def under(channels: jax.Array, tap: jax.Array) -> jax.Array:
-        starts = [place * step for place, step in zip(jnp.divmod(tap, size), window.dilation, strict=True)]
-        starts, sizes = [0] * first_axis + [*starts, 0], (*x.shape[:first_axis], *window.output_shape, a.shape[2])
+        offsets = [place * step for place, step in zip(jnp.divmod(tap, size), window.dilation, strict=True)]
+        starts: list[Any] = [*[0] * first_axis, *offsets, 0]
+        sizes = (*x.shape[:first_axis], *window.output_shape, a.shape[2])
         return lax.dynamic_slice(channels, starts, sizes, allow_negative_indices=False)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
