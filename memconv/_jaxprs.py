@@ -200,11 +200,11 @@ class Graph:
         return [read(atom) for atom in jaxpr.outvars]
 
 
-def spliced(fn: Callable[..., Any], inputs: Sequence[Value], like: Step) -> tuple[list[Step], Value]:
-    """The steps and the result of `fn` on the arrays of `inputs`, under the name and the source line of `like`."""
+def spliced(fn: Callable[..., Any], inputs: Sequence[Value], like: Step) -> tuple[list[Step], list[Value]]:
+    """The steps and the results of `fn` on the arrays of `inputs`, under the name and the source line of `like`."""
     program = jax.make_jaxpr(fn)(*(value.aval for value in inputs))
     graph = Graph(program, (*like.calls, like.equation))
     given = dict(zip(graph.inputs, inputs, strict=True))
     for step in graph.steps:
         step.inputs = [given.get(value, value) for value in step.inputs]
-    return graph.steps, given.get(graph.outputs[0], graph.outputs[0])
+    return graph.steps, [given.get(value, value) for value in graph.outputs]

@@ -1,12 +1,13 @@
 """A function's forward and backward pass as two lists of steps."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from memconv._jaxprs import Graph, Step, Value
+from memconv._jaxprs import Graph, Step, Value, spliced
 from memconv._state import is_float, replaced
 
 REARRANGEMENTS = {"broadcast_in_dim", "copy", "name", "neg", "reshape", "rev", "squeeze", "transpose"}
@@ -60,7 +61,10 @@ class Passes:
         middle = graph.steps.index(marker.step)
         self.inputs, self.cotangents, self.perturbed = graph.inputs, marker.step.outputs[1:], perturbed
         self.forward = graph.steps[:middle]
-        self.backward = needed_steps(graph.steps[middle + 1 :], self.gradients)
+        renamed: dict[Value, Value] = {}
+        backward = list(_with_open_checkpoints(graph.steps[middle + 1 :], renamed))
+        self.gradients = [_renamed(value, renamed) for value in self.gradients]
+        self.backward = needed_steps(backward, self.gradients)
 
     def known(self) -> set[Value]:
         """The values of the forward pass."""
@@ -80,6 +84,29 @@ class Passes:
         """The values of the forward pass that the backward pass starts from."""
         known, used = self.known(), [value for step in self.backward for value in step.inputs] + self.gradients
         return list(dict.fromkeys(sources(value for value in used if value in known)))
+
+
+def _renamed(value: Value, renamed: dict[Value, Value]) -> Value:
+    return _renamed(renamed[value], renamed) if value in renamed else value
+
+
+def _checkpoint_body(step: Step, *arrays: Any) -> list[Any]:
+    """What a checkpoint is in a backward pass: a barrier, and its steps."""
+    parameters = step.equation.params
+    arrays = jax.lax.optimization_barrier(arrays) if parameters["prevent_cse"] else arrays
+    return jax.core.eval_jaxpr(parameters["jaxpr"], (), *arrays)
+
+
+def _with_open_checkpoints(steps: Iterable[Step], renamed: dict[Value, Value]) -> Iterator[Step]:
+    """`steps`, with those of each checkpoint written out, so that the use of its inputs shows."""
+    for step in steps:
+        step.inputs = [_renamed(value, renamed) for value in step.inputs]
+        if step.name == "remat2" and step.equation.params["differentiated"]:
+            inner, results = spliced(functools.partial(_checkpoint_body, step), step.inputs, step)
+            renamed.update(zip(step.outputs, results, strict=True))
+            yield from _with_open_checkpoints(inner, renamed)
+        else:
+            yield step
 
 
 def needed_steps(steps: Sequence[Step], results: Iterable[Value]) -> list[Step]:

@@ -8,12 +8,15 @@ Every use needs the exact array, but for these:
 - The input of a windowed sum whose terms are piecewise linear may have 16 bits.
 
 A factor is needed exactly after all if it is in one of two terms that are added, since they may cancel, as in a
-softmax. The exception is the centred input of a normalisation that is followed by a layer with weights.
+softmax. The exception is the centred input of a normalisation that is followed by a layer with weights. So are
+all factors on the two sides of a difference such as f(x + ε) − f(x), and one that meets the result of an unknown step.
 """
 
 import collections
 import dataclasses
+import functools
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -67,6 +70,7 @@ class _Flow:
     summed: bool = False  # It is the result of one, or a sum of such.
     cancels: bool = False  # Its entries may add up to 0, so that what they multiply cancels too.
     ancestors: int = 0  # One bit for each array of cotangents that it comes from.
+    distant: int = 0  # Those of them from before its last contraction.
 
 
 def _unconverted(value: Value) -> Value:
@@ -115,6 +119,9 @@ class Precision:
         self.centrings = {x: step for step, x in centred.items() if x in residuals and x.step}
 
         self._flows: dict[Value, _Flow] = {}
+        self._bits: dict[Value, int] = {}
+        self._negations: list[tuple[int, int]] = []  # The bits of a cotangent and of its negative.
+        self._multiplied: list[tuple[int, int, Sequence[Value]]] = []  # A cotangent's ancestors, its product's bit.
         for value in passes.cotangents:
             self._set(value, _Flow(all_axes(value), depth=depth))  # What follows the function is unknown.
         for step in passes.backward:
@@ -143,9 +150,11 @@ class Precision:
     def _ask_of_factors(self, factors: Iterable[_Factor], need: Need) -> None:
         self._ask((factor.value for factor in factors), need)
 
-    def _set(self, value: Value, flow: _Flow) -> None:
-        bit = 1 << len(self._flows) if all_axes(value) else 0
+    def _set(self, value: Value, flow: _Flow, factors: Sequence[Value] = ()) -> None:
+        self._bits[value] = bit = 1 << len(self._flows) if all_axes(value) else 0
         self._flows[value] = dataclasses.replace(flow, ancestors=flow.ancestors | bit)
+        if factors:
+            self._multiplied.append((flow.ancestors, bit, factors))
 
     def _follow(self, step: Step) -> None:
         carried = [value for value in step.inputs if value in self._linear]
@@ -157,27 +166,28 @@ class Precision:
             if not is_free(step) and step.name not in _SELECTIONS:
                 self._ask(others, Need(exact=True))
         elif len(carried) == 1 and (step.name == "mul" or (step.name == "div" and carried[0] is step.inputs[0])):
-            self._set(step.outputs[0], self._product(step, carried[0], others[0]))
+            self._set(step.outputs[0], self._product(step, carried[0], others[0]), others)
         elif step.name in CONTRACTIONS and (len(carried) == 1 or step.name == "windowed_sum"):
             for result in step.outputs:
-                self._set(result, self._contraction(step, carried, others))
+                self._set(result, self._contraction(step, carried, others), others)
         else:
             self._ask(others, Need(exact=True))
             for result in step.outputs:
                 flow = self._sum(step, carried, result) if step.name in MOVES else self._unknown(carried, result)
                 self._set(result, flow)
+            if step.name == "neg":
+                self._negations.append((self._bits.get(carried[0], 0), self._bits[step.outputs[0]]))
 
     def _merged(self, carried: Sequence[Value]) -> _Flow:
-        flows, ancestors = [self._flows[value] for value in carried], 0
-        for flow in flows:
-            ancestors |= flow.ancestors
+        flows = [self._flows[value] for value in carried]
         return _Flow(
             factors=frozenset[_Factor]().union(*(flow.factors for flow in flows)),
             depth=min(flow.depth for flow in flows),
             mixed=any(flow.mixed for flow in flows),
             summed=all(flow.summed for flow in flows),
             cancels=any(flow.cancels for flow in flows),
-            ancestors=ancestors,
+            ancestors=functools.reduce(operator.or_, (flow.ancestors for flow in flows)),
+            distant=functools.reduce(operator.or_, (flow.distant for flow in flows)),
         )
 
     def _product(self, step: Step, cotangent: Value, factor: Value) -> _Flow:
@@ -215,16 +225,21 @@ class Precision:
                 need.fine = True
                 need.exact |= not _has_gentle_terms(step, self._linear)
             self._ask([value], need)
-        factors = frozenset(_Factor(step, value, True) for value in others)
-        return _Flow(LEVEL, factors, flow.depth, mixed=True, summed=True, ancestors=flow.ancestors)
+        # A centred layer takes a constant from its windowed sum. The 16 bits of its input bear that.
+        factors = frozenset(_Factor(step, value, step.name != "windowed_sum") for value in others)
+        return _Flow(
+            LEVEL, factors, flow.depth, mixed=True, summed=True, ancestors=flow.ancestors, distant=flow.ancestors
+        )
 
     def _sum(self, step: Step, carried: Sequence[Value], result: Value) -> _Flow:
         steep = LEVEL.union(*(moved(step, value, self._flows[value].steep, result) for value in carried))
         flow = dataclasses.replace(self._merged(carried), steep=steep)
-        # A sum of contractions is one longer contraction.
-        if step.name not in ("add", "add_any", "sub") or len(carried) < 2 or flow.summed:
+        if step.name not in ("add", "add_any", "sub") or len(carried) < 2:
             return flow
         first, second = (self._flows[value] for value in carried)
+        self._keep_differences_exact(first, second)
+        if flow.summed:  # A sum of contractions is one longer contraction.
+            return flow
         related = bool(first.ancestors & second.ancestors)
         apart = first.factors ^ second.factors
         exposed = {f for f in apart if f.may_cancel and (related or f.step.name not in CONTRACTIONS)}
@@ -234,6 +249,14 @@ class Precision:
         is_softmax = related and not is_statistic and any(self._is_exponential(f.value, result) for f in exposed)
         return dataclasses.replace(flow, factors=flow.factors - exposed, cancels=flow.cancels or is_softmax)
 
+    def _keep_differences_exact(self, *sides: _Flow) -> None:
+        """Where a cotangent and its negative meet again behind layers, the sum may be far smaller than its terms."""
+        for (plus, minus), (one, other) in itertools.product(self._negations, (sides, sides[::-1])):
+            if minus & one.distant and plus & other.distant and not minus & other.ancestors:
+                both = one.ancestors | other.ancestors
+                on_the_way = (factors for before, bit, factors in self._multiplied if plus & before and bit & both)
+                self._ask(itertools.chain(*on_the_way), Need(exact=True))
+
     def _is_exponential(self, factor: Value, result: Value) -> bool:
         is_whole = any(origin.step and origin.aval.size == result.aval.size for origin in self._origins(factor))
         return is_whole and self._steep.get(factor) == all_axes(result)
@@ -241,4 +264,4 @@ class Precision:
     def _unknown(self, carried: Sequence[Value], result: Value) -> _Flow:
         flow = self._merged(carried)
         self._ask_of_factors(flow.factors, Need(relative=True))
-        return _Flow(all_axes(result), depth=flow.depth, ancestors=flow.ancestors)
+        return _Flow(all_axes(result), depth=flow.depth, cancels=True, ancestors=flow.ancestors, distant=flow.ancestors)

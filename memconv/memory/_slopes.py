@@ -48,7 +48,8 @@ def _run_to(last: Step, foldable: dict[Step, int], linear: set[Value], uses: dic
     run, longest, entries = [last], 0, collections.Counter(value for value in last.inputs if value in linear)
     while True:
         # A mask stops an infinite cotangent, as a slope of 0 would not, so no run starts with one.
-        if len(entries) == 1 and run[-1].name != "select_n":
+        # Nor does one hide the sign of a difference, whose two sides may cancel.
+        if len(entries) == 1 and run[-1].name != "select_n" and (run[-1].name != "neg" or entries.total() > 1):
             longest = len(run)
         inner = [value.step for value, count in entries.items() if value.step in foldable and count == uses[value]]
         if not inner:
@@ -99,7 +100,7 @@ def fold_slopes(passes: Passes) -> None:
         root = next(value for value in inputs if value in linear)
         factors = list(dict.fromkeys(sources(value for value in inputs if value not in linear)))
         latest = max((value.step for value in factors if value.step), key=order.__getitem__)
-        steps, result = spliced(functools.partial(_slope, last, [root, *factors]), [root, *factors], latest)
+        steps, (result,) = spliced(functools.partial(_slope, last, [root, *factors]), [root, *factors], latest)
         after[latest] += steps
         (product,), _ = spliced(jax.lax.mul, [root, result], last)
         last.equation, last.inputs = product.equation.replace(source_info=last.equation.source_info), [root, result]

@@ -9,6 +9,7 @@ from checks import seeds
 from flax import linen
 
 import memconv
+import memconv.linen
 from benchmarks.memory import networks
 from benchmarks.memory.compression import FORMATS, relative_error
 from memconv import compress_residuals
@@ -99,6 +100,9 @@ HARD = {
     "expanded distances far from 0": lambda h: squared_distances(h + 50 * G[0], h @ V + 50 * G[0]),
     "similarity far from 0": lambda h: memconv.similarity_conv(h + 300, V[None] + 300, W[None]),
     "linear solve": lambda h: jnp.linalg.solve(h[:WIDTH], V),
+    "inverse of a Gram matrix": lambda h: jnp.linalg.inv(jnp.tanh(h).T @ jnp.tanh(h)),
+    "finite difference of a layer": lambda h: jnp.tanh(h @ V + 1e-2) @ W - jnp.tanh(h @ V) @ W,
+    "twins that end in an activation": lambda h: jnp.tanh(jnp.tanh(h + 1e-3) @ V) - jnp.tanh(jnp.tanh(h) @ V),
     "leaky memory": leaky_memory,
     "300 steps": deep,
 }
@@ -122,6 +126,20 @@ def test_a_logarithm_outside_the_wrapped_function(last):
         return lambda w: weighted(jnp.log(wrap(lambda w: last(5 * X @ w))(w)))
 
     assert max(errors(loss, ["int8"], W)) < 0.05
+
+
+@pytest.mark.parametrize("offset", [0, 30])
+@pytest.mark.parametrize("layer", ["SimilarityConv", "AdderConv"])
+def test_a_centred_layers_input_takes_16_bits(layer, offset):
+    conv = getattr(memconv.linen, layer)(8, (3,))
+    variables = conv.init(jax.random.key(0), X)
+
+    def loss(wrap):
+        return wrap(lambda w, variables: weighted(conv.apply(variables, jax.nn.relu(X @ w) + offset)))
+
+    assert max(errors(loss, ["int8"], W, variables)) < 0.05
+    kept = memconv.saved_residuals(loss(lambda fn: compress_residuals(fn, "int8")), W, variables)
+    assert {row.dtype.itemsize for row in kept if row.kind == "activation" and row.shape == X.shape} <= {1, 2}
 
 
 def recurrence(h, w):
