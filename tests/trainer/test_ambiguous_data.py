@@ -70,6 +70,17 @@ def test_folders_that_may_be_splits_or_classes(tmp_path, train, test):
     assert set(open_dataset(config(tmp_path, folders=".")).class_names) == {train, test}
 
 
+def test_a_training_folder_is_never_taken_for_a_class_and_a_test_folder_never_dropped(tmp_path):
+    write_folder(tmp_path / "training_set", X, NAMES[Y])
+    write_folder(tmp_path, X_TEST, ["single_prediction"] * 9)
+    with pytest.raises(UserError, match="may be splits or classes"):
+        open_dataset(config(tmp_path))
+    assert open_dataset(config(tmp_path, folders="training_set")).class_names == tuple(NAMES)
+    write_folder(tmp_path / "test_set", X_TEST, np.char.add(NAMES, "s")[Y_TEST])
+    with pytest.raises(UserError, match=r"'cats', which no training example has; did you mean 'cat'\?"):
+        open_dataset(config(tmp_path))
+
+
 def test_classes_may_sound_like_splits(tmp_path):
     write_folder(tmp_path, X, np.array(["bullet train/old", "test tube/glass", "cat"])[Y])
     assert open_dataset(config(tmp_path)).class_names == ("bullet train", "cat", "test tube")
@@ -248,6 +259,10 @@ def test_a_table_of_class_names_may_have_further_figures(delimiter, columns, fir
     rows += [(1 + first, "dog", 95, "0.3"), (first, "big cat", 120, "0.4"), (2 + first, "emu", 7, "0.3")]
     text = "\n".join(delimiter.join(str(row[column]) for column in columns) for row in rows)
     assert parse_class_names(text, "") == (["big cat", "dog", "emu"], first)
+
+
+def test_a_column_that_groups_the_classes_does_not_name_them():
+    assert parse_class_names("0,pet,cat\n1,pet,dog\n2,bird,emu\n3,bird,owl", "").names == ["cat", "dog", "emu", "owl"]
 
 
 @pytest.mark.parametrize(

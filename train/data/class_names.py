@@ -82,7 +82,9 @@ def _from_table(rows: list[list[str]], *, has_heading: bool) -> ClassNames | Non
     columns = list(zip(*rows, strict=True))
     numberings = {column: places for column in columns if (places := _places(column))}
     names = [column for column in columns if 2 * sum(bool(_FIGURE.fullmatch(cell)) for cell in column) < len(rows)]
-    if not names:  # Names may be figures too, but under a heading those are more likely counts.
+    if len(names) > 1:  # A column that mostly repeats itself groups the classes, and cannot name them.
+        names = [column for column in names if 2 * len(set(column)) > len(rows)]
+    elif not names:  # Names may be figures too, but under a heading those are more likely counts.
         others = [column for column in columns if column not in numberings]
         names = [column for column in others if not (has_heading and all(map(_FIGURE.fullmatch, column)))]
     if len(names) != 1 or len(set(numberings.values())) != 1:

@@ -49,7 +49,7 @@ def find_splits(path: Path, named: Sequence[str] | None, known: Collection[str])
         ]
     counts = collections.Counter(name for names in inside.values() for name in names)
     shared = [folder for folder, names in inside.items() if any(counts[name] > 1 for name in names)]
-    if (train and _is_plain(train.name)) or 2 * len(shared) > len(inside):
+    if (train and (_is_plain(train.name) or len(inside[train]) > 1)) or 2 * len(shared) > len(inside):
         if known and {folder.name for folder in inside} <= set(known):
             return [_classes(path)]
         raise _ambiguous(path, shared or list(inside))
@@ -102,7 +102,8 @@ def _pick(path: Path, folders: list[Path], inside: dict[Path, set[str]]) -> tupl
         return None, []
     # ImageNet's and Kaggle's test folders have no classes, and the labelled split lies beside them.
     alike = [folder for folder in folders if inside[folder] & inside[train]]
-    plain = [folder for folder in folders if _is_plain(folder.name) and len(inside[folder]) > 1]
+    only_splits = all(_role(folder.name) for folder in folders)
+    plain = [folder for folder in folders if (only_splits or _is_plain(folder.name)) and len(inside[folder]) > 1]
     return train, one("test", alike) or one("validation", alike) or one("test", plain) or one("validation", plain)
 
 
