@@ -8,9 +8,12 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .errors import AgreedError, UserError, describe, is_user_error
+
+if TYPE_CHECKING:
+    from .inference import StoredRun
 
 
 def positive_integer(text: str) -> int:
@@ -96,6 +99,13 @@ def _is_distributed(args: argparse.Namespace) -> bool:
 
 def _run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step", type=positive_integer, metavar="N", help="the checkpoint (default: the newest)")
+    parser.add_argument("--layer", metavar="MODULE:CLASS", help="import this, for a run with a layer of your own")
+
+
+def _stored_run(args: argparse.Namespace) -> "StoredRun":
+    from .inference import StoredRun
+
+    return StoredRun(args.folder.expanduser(), args.step, args.layer)
 
 
 def _eval_arguments(parser: argparse.ArgumentParser) -> None:
@@ -108,7 +118,7 @@ def _eval_arguments(parser: argparse.ArgumentParser) -> None:
 def _eval(args: argparse.Namespace) -> None:
     from .inference import evaluate_run
 
-    evaluate_run(args.folder.expanduser(), args.overrides, args.step, as_json=args.json)
+    evaluate_run(_stored_run(args), args.overrides, as_json=args.json)
 
 
 def _predict_arguments(parser: argparse.ArgumentParser) -> None:
@@ -124,7 +134,7 @@ def _predict_arguments(parser: argparse.ArgumentParser) -> None:
 def _predict(args: argparse.Namespace) -> None:
     from .inference import predict_files
 
-    predict_files(args.folder.expanduser(), args.files, args.step, args.layout, args.range, as_json=args.json)
+    predict_files(_stored_run(args), args.files, args.layout, args.range, as_json=args.json)
 
 
 def _configs(_: argparse.Namespace) -> None:

@@ -21,7 +21,7 @@ from .config import Config
 from .config_files import load_config
 from .display import console, say
 from .errors import UserError
-from .planning import largest_batch, ordinary_twin, plain_twin, plan_if_possible
+from .planning import largest_batch, plan_if_possible, twins
 from .step import abstract_training, loss_function, with_shape
 
 _BYTE_COLUMNS = {
@@ -86,9 +86,7 @@ def _networks(names: list[str], overrides: list[str]) -> list[_Network]:
     for name in dict.fromkeys(names):
         config = with_shape(load_config(name, overrides))
         networks.append(_Network(name, config.model.conv, config))
-        if config.model.conv != "ordinary":
-            networks.append(_Network(name, "plain formula", plain_twin(config)))
-            networks.append(_Network(name, "ordinary", ordinary_twin(config)))
+        networks += [_Network(name, form, twin) for form, twin in twins(config).items()]
     return networks
 
 

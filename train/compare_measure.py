@@ -13,11 +13,12 @@ import numpy as np
 
 from memconv.memory._report import MemoryReport
 from memconv.memory._tables import format_bytes
+from memconv.memory._targets import compile_here
 
 from .config import Config
 from .devices import Devices
 from .display import say
-from .planning import is_out_of_memory
+from .errors import is_out_of_memory
 from .step import abstract_step, abstract_training
 
 _MOST_STEPS, _MOST_SECONDS = 20, 2.0
@@ -82,7 +83,7 @@ def _process_peak() -> int | None:
 
 def _run_steps(config: Config) -> dict[str, Any]:
     jitted, shapes = abstract_step(config)
-    step = jitted.lower(*shapes).compile()
+    step = compile_here(jitted, *shapes)
     if reason := too_large(MemoryReport.from_compiled(step).peak_bytes):
         return {"skipped": reason}
     state, batch = jax.jit(abstract_training(config).first_state)(), random_batch(config)

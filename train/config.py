@@ -94,11 +94,16 @@ class OptimizerConfig(_Section):
         default=0.0, ge=0, description="Applies to weights, and never to templates, norms or biases."
     )
     template_factor: float = Field(
-        default=1.0, ge=0, description="Multiplies the rate of templates, whose values are far larger than weights'."
+        default=1.0, ge=0, description="Multiplies the rate of a similarity's templates, and of raw filters."
     )
 
 
 class TrainConfig(_Section):
+    start_from: str | None = Field(
+        default=None,
+        min_length=1,
+        description="Weights to fine-tune, with a new classifier: a run folder, or a pretrained name or file.",
+    )
     epochs: int = Field(default=10, ge=1, le=1_000_000, description="Passes over the training examples.")
     restarts: tuple[Annotated[int, Field(ge=1)], ...] = Field(
         default=(), description="Epochs after which the schedule starts again, as when epochs are added to a run."
@@ -134,7 +139,7 @@ class TrainConfig(_Section):
 class Config(_Section):
     """Everything that decides a run's result."""
 
-    format: Literal[1] = Field(default=1, description="The version of the config format.")
+    format: Literal[2] = Field(default=2, description="The version of the config format.")
     data: DataConfig = DataConfig()
     model: ModelSpec = ModelSpec()
     optimizer: OptimizerConfig = OptimizerConfig()

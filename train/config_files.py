@@ -12,6 +12,8 @@ import pydantic
 import tomli_w
 from pydantic_core import ErrorDetails
 
+from memconv.models._run_format import RECORD
+
 from .config import FIELDS, Config
 from .errors import UserError, nearest
 from .text import printable, read_text
@@ -37,7 +39,15 @@ def load_config(name: str | Path | None = None, overrides: Sequence[str] = ()) -
     Raises:
         UserError: with the file, the key and the nearest valid name.
     """
-    return _validate(_read(_find(str(name or DEFAULT), Path()), ()), overrides)
+    settings = _read(_find(str(name or DEFAULT), Path()), ()) | dict(map(_parse_override, overrides))
+    config = _validate(settings, ())
+    source = settings["model.conv"].source if config.model.is_own else _COMMAND_LINE
+    if source != _COMMAND_LINE and Path(source).resolve().with_name(RECORD).exists():
+        raise UserError(
+            f"{source}: is a stored run's, and names code to import. If you trust it, add "
+            f"model.conv={config.model.conv} to the command"
+        )
+    return config
 
 
 def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
@@ -88,16 +98,17 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, _Setting]:
         raise UserError(f"{path}: extends itself")
     if not (table := _parse_toml(path)):
         raise UserError(f"{path}: sets no key")
-    if (version := table.pop("format", 1)) != 1:
-        raise UserError(f"{path}: format = {as_toml(version)}, but this memconv reads configs of format 1")
-    settings = {}
+    if (version := table.pop("format", 2)) not in (1, 2):
+        raise UserError(f"{path}: format = {as_toml(version)}, but this memconv reads configs of format 1 and 2")
+    # A run's config.toml has every key that its format has, and must go on meaning that run.
+    settings = {"model.raw": _Setting(True, str(path))} if version == 1 else {}
     if "extends" in table:
         children = (*children, path.resolve())
         try:
             parent = _find(str(table.pop("extends")), path.parent)
         except UserError as error:
             raise UserError(f"{path}: extends {error}") from None
-        settings = _read(parent, children)
+        settings = _read(parent, children)  # Its layers go with its recipe.
     for section, options in table.items():
         keys = (
             {f"{section}.{key}": v for key, v in options.items()} if isinstance(options, dict) else {section: options}

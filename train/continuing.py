@@ -4,6 +4,7 @@ import contextlib
 import glob
 import hashlib
 from pathlib import Path
+from typing import Any
 
 from memconv.models import UnreadableError
 from memconv.models._run_format import RECORD, RunRecord, read_record
@@ -11,6 +12,8 @@ from memconv.models._run_format import RECORD, RunRecord, read_record
 from .config import READING_KEYS, Config
 from .config_files import as_toml, to_toml
 from .errors import UserError
+
+RESNET_KEYS = ("width", "blocks", "stem", "padding", "split_signs")
 
 
 def stored_config(record: RunRecord, folder: Path) -> Config:
@@ -27,9 +30,38 @@ def differences(theirs: Config, ours: Config) -> str:
     return "; ".join(f"{key} is {as_toml(there[key])} there and {as_toml(here[key])} here" for key in keys)
 
 
+def with_network_of(config: Config, model: dict[str, Any], channels: int | None, size: Any) -> Config:
+    """`config` with the shape of the network that it starts from."""
+    data = {"channels": channels, "size": config.data.size or size}
+    return config.replace(model={key: model[key] for key in (*RESNET_KEYS, "block", "raw")}, data=data)
+
+
+def with_layers_of(config: Config, stored: Config) -> Config:
+    """`config` for a run's raw layers. They need its template factor, which a recipe for centred ones leaves out."""
+    if config.model.raw or not stored.model.raw:
+        return config
+    factor = (stored if config.optimizer.template_factor == 1 else config).optimizer.template_factor
+    return config.replace(model={"raw": True}, optimizer={"template_factor": factor})
+
+
+def _as_it_began(config: Config, stored: Config, record: RunRecord) -> Config:
+    """`config` with what its command meant when the run began."""
+    if (start := config.train.start_from) and stored.train.start_from in (start, absolute(start)):
+        config = with_layers_of(config, stored)
+        config = with_network_of(config, stored.model.model_dump(), stored.data.channels, stored.data.size)
+        return config.replace(train={"start_from": stored.train.start_from})
+    began_in_format_1 = record.preprocessing.eight_bits
+    return with_layers_of(config, stored) if began_in_format_1 else config
+
+
+def absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
 def continued(config: Config, record: RunRecord, folder: Path) -> Config:
     """The config with which `config` goes on in `folder`. It must be that run's, perhaps with more epochs."""
     stored, options = stored_config(record, folder), config.train
+    config = _as_it_began(config, stored, record)
     if options.epochs > stored.train.epochs:
         restarts = (*stored.train.restarts, stored.train.epochs)
         longer = stored.replace(train={"epochs": options.epochs, "restarts": restarts})

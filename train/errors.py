@@ -13,10 +13,16 @@ class AgreedError(UserError):
     """A `UserError` that every process of a run raises at the same point."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    import jax
+
+    return isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
+
+
 def is_user_error(error: BaseException) -> bool:
     from memconv.models._errors import UnreadableError
 
-    return isinstance(error, UserError | UnreadableError | OSError)
+    return isinstance(error, UserError | UnreadableError | OSError) or is_out_of_memory(error)
 
 
 def describe(error: BaseException) -> str:

@@ -5,14 +5,16 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from memconv.models import Preprocessing, UnreadableError
+from memconv.models import Classifier, Preprocessing, UnreadableError
 from memconv.models._arrays import Layout, Range
 from memconv.models._classifier import Saved, find_checkpoint, restore
 from memconv.models._run_format import RunRecord
+from memconv.models._spec import import_layer
 
 from .config import Config
 from .config_files import apply_overrides
@@ -33,11 +35,18 @@ _OF_ONE_DATA_SET = {"folders": None, "layout": "auto", "range": None, "first_lab
 _EVAL_KEYS = tuple(f"data.{key}" for key in ("path", "split", *_OF_ONE_DATA_SET, "resident_mb"))
 
 
-def _open_run(folder: Path, step: int | None) -> Saved:
-    saved = find_checkpoint(folder, step)
-    if saved.caveat:
-        say(saved.caveat)
-    return saved
+class StoredRun(NamedTuple):
+    """A run folder, the step of one of its checkpoints, and the import path of its layer if that is the user's."""
+
+    folder: Path
+    step: int | None
+    layer: str | None
+
+    def open(self) -> tuple[Saved, Classifier]:
+        saved = find_checkpoint(self.folder, self.step)
+        if saved.caveat:
+            say(saved.caveat)
+        return saved, restore(saved, import_layer(self.layer) if self.layer else None)
 
 
 def _scoring_config(record: RunRecord, folder: Path, overrides: Sequence[str]) -> Config:
@@ -58,9 +67,9 @@ def _resolved(config: Config) -> Path:
     return Path(config.data.path).expanduser().resolve()
 
 
-def evaluate_run(folder: Path, overrides: Sequence[str], step: int | None, *, as_json: bool) -> None:
+def evaluate_run(run: StoredRun, overrides: Sequence[str], *, as_json: bool) -> None:
     """Score a checkpoint on the run's test split, or on the data that the overrides name."""
-    saved = _open_run(folder, step)
+    folder, (saved, classifier) = run.folder, run.open()
     config = _scoring_config(saved.record, folder, overrides)
     record, trained_on = training_history(folder, saved.record)
     dataset = open_for_scoring(config, record)
@@ -83,7 +92,7 @@ def evaluate_run(folder: Path, overrides: Sequence[str], step: int | None, *, as
     devices = Devices(1)
     with jax.set_mesh(devices.mesh):
         scorer = make_scorer(lambda model, images: model(images), devices)
-        weights = jax.device_put(restore(saved), devices.replicated)
+        weights = jax.device_put(classifier, devices.replicated)
         score = evaluate(scorer, weights, Feeder(dataset.test, devices, resident=False), config.train.part_size)
     if not math.isfinite(score.loss):
         raise UserError(f"{saved.checkpoint}: its logits are not finite: the run diverged, or the pixels are too large")
@@ -97,11 +106,9 @@ def evaluate_run(folder: Path, overrides: Sequence[str], step: int | None, *, as
         print(f"{split} accuracy {score.accuracy:.2%} ({counts}), loss {score.loss:.4f}, at step {step:,}")
 
 
-def predict_files(
-    folder: Path, files: Sequence[Path], step: int | None, layout: Layout, units: Range | None, *, as_json: bool
-) -> None:
+def predict_files(run: StoredRun, files: Sequence[Path], layout: Layout, units: Range | None, *, as_json: bool) -> None:
     """Print a line for each image. A file that cannot be read is named, and does not stop the others."""
-    classifier = restore(_open_run(folder, step))
+    _, classifier = run.open()
     failures: list[str] = []
     images = _named_images(classifier.preprocessing, _files(files, failures), layout, units, failures)
     for chunk in itertools.batched(images, _CHUNK):

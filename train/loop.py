@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from memconv.memory._report import MemoryReport
+from memconv.memory._targets import compile_here
 from memconv.models._run_format import Divergence, Progress, RunRecord
 
 from .board import Log
@@ -17,16 +19,16 @@ from .data.batches import Feeder, training_order
 from .data.dataset import Dataset
 from .devices import Devices, from_first, together
 from .display import say, track
-from .errors import AgreedError
+from .errors import AgreedError, is_out_of_memory
 from .evaluation import evaluate, make_scorer
 from .fit import does_not_fit
-from .planning import is_out_of_memory
 from .run_folder import RunFolder
 from .step import Training
 
 # The host reads each loss this many steps late, so that the device never waits for it.
 _STEPS_AHEAD = 4
 _BATCHES_FOR_STATISTICS = 16
+_STEPS_TO_SETTLE = 100
 
 
 def steps_per_epoch(config: Config, dataset: Dataset) -> int:
@@ -51,6 +53,8 @@ class Loop:
         self.steps = self.epoch_steps * config.train.epochs
         self.training = Training(config, record.preprocessing, len(record.class_names), self.steps)
         self.log: Log | None = None
+        first_schedule = self.epoch_steps * min(config.train.restarts, default=config.train.epochs)
+        self._averages_lag = config.model.raw or config.model.is_own or first_schedule < _STEPS_TO_SETTLE
 
     def compile(self, memory_limit: int | None) -> None:
         """Compile the step from shapes alone, and refuse it if its plan is more than a device has."""
@@ -66,7 +70,7 @@ class Loop:
         try:
             with jax.set_mesh(devices.mesh):
                 step = jax.jit(training.step, donate_argnums=0, out_shardings=devices.replicated)
-                self._step = step.lower(state, *batch).compile()
+                self._step = compile_here(step, state, *batch)
             report = MemoryReport.from_compiled(self._step)
         except jax.errors.JaxRuntimeError as error:
             if limit is None or not is_out_of_memory(error):
@@ -75,15 +79,17 @@ class Loop:
             raise does_not_fit(self.config, devices.count, report.peak_bytes if report else None, limit)
         assert report
         with jax.set_mesh(devices.mesh):
-            statistics = jax.jit(training.statistics, out_shardings=devices.replicated)
-            self._statistics = statistics.lower(state, part[0]).compile()
+            if self._averages_lag:
+                statistics = jax.jit(training.statistics, out_shardings=devices.replicated)
+                self._statistics = statistics.lower(state, part[0]).compile()
             self._scorer = make_scorer(training.logits, devices).lower(state, *part).compile()
         self.progress.memory = {"temp_bytes": report.temp_bytes, "peak_bytes": report.peak_bytes}
         self.progress.compile_seconds = time.perf_counter() - started
 
-    def run(self) -> None:
+    def run(self, weights: Any = None) -> None:
+        """`weights` are those of a trained body, for a run that has no checkpoint yet."""
         options, progress = self.config.train, self.progress
-        self._state = self._restore() if progress.step else self._initialize()
+        self._state = self._restore() if progress.step else self._initialize(weights)
         train, test = (
             Feeder(split, self.devices, self.dataset.resident) for split in (self.dataset.train, self.dataset.test)
         )
@@ -93,15 +99,19 @@ class Loop:
             stretch = order[done : done + options.checkpoint_steps]
             title = f"Epoch {epoch + 1}/{options.epochs}"
             self._take_steps(track(train.batches(stretch), title, total=self.epoch_steps, completed=done))
-            self._measure_statistics(train, epoch)
+            if self._averages_lag:
+                self._measure_statistics(train, epoch)
             if ends_epoch := progress.step % self.epoch_steps == 0:
                 self._end_epoch(test, title)
             self._save(ends_epoch)
 
-    def _initialize(self) -> Any:
+    def _initialize(self, weights: Any) -> Any:
         # This runs once, and on a CPU, optimising its random numbers would take as long as compiling the step.
         options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
-        return jax.jit(self.training.first_state, out_shardings=self.devices.replicated, compiler_options=options)()
+        first_state = jax.jit(
+            self.training.first_state, out_shardings=self.devices.replicated, compiler_options=options
+        )
+        return first_state(jax.device_get(weights))
 
     def _restore(self) -> Any:
         like = self.training.abstract_state
@@ -133,14 +143,15 @@ class Loop:
     def _measure_statistics(self, train: Feeder, epoch: int) -> None:
         """Give batch norm the statistics of the current weights.
 
-        A sum of distances has a mean far larger than its spread, and the mean moves with every update. So a running
-        average is stale enough to make a network that trains well score at chance.
+        Its running average needs some steps to forget its start. And it never catches up with a raw sum of distances,
+        whose mean is far larger than its spread and moves with every update. A user's own layer may be such a sum.
         """
         options = self.config.train
         order = training_order(len(train.split), options.part_size, options.seed, epoch)[:_BATCHES_FOR_STATISTICS]
         batches = [jax.device_get(self._statistics(self._state, images)) for images, _ in train.batches(order)]
-        stats = jax.tree.map(lambda *values: np.mean(values, axis=0), *batches)
-        self._state = self._state._replace(stats=self.devices.replicate(stats))
+        means = self.devices.replicate(jax.tree.map(lambda *values: np.mean(values, axis=0), *batches))
+        stats = flatten_dict(self._state.stats) | flatten_dict(means)
+        self._state = self._state._replace(stats=unflatten_dict(stats))
 
     def _end_epoch(self, test: Feeder, title: str) -> None:
         progress = self.progress

@@ -22,9 +22,9 @@ def make_schedule(options: OptimizerConfig, steps: int, restarts: Sequence[int] 
 
 
 def _role(config: Config, path: tuple[Any, ...]) -> Literal["template", "weight", "other"]:
-    """A template is compared with activations, and a weight multiplies them."""
+    """A template is compared with activations, and a weight multiplies them. Centred filters act as weights."""
     names, conv = [entry.key for entry in path], config.model.conv
-    compares = conv == "distance" or (conv == "adder" and "stem" not in names)
+    compares = config.model.raw and (conv == "distance" or (conv == "adder" and "stem" not in names))
     if names[-1] == "templates" or (compares and names[-2:] == ["conv", "kernel"]):
         return "template"
     return "weight" if names[-1] in ("kernel", "free") else "other"

@@ -9,19 +9,27 @@ import jax
 from memconv.memory._report import MemoryReport, memory_report
 
 from .config import MAX_BATCH, Config
+from .errors import is_out_of_memory
 from .step import abstract_step, with_shape
 
 _INTERPOLATIONS = 8
 
 
-def plain_twin(config: Config) -> Config:
+def twins(config: Config) -> dict[str, Config]:
+    """The networks that a config's memory is set beside. A user's own layer has no known plain formula."""
+    if config.model.conv == "ordinary":
+        return {}
+    return ({} if config.model.is_own else {"plain formula": _plain(config)}) | {"ordinary": _ordinary(config)}
+
+
+def _plain(config: Config) -> Config:
     """The same network, with each layer written as its plain formula."""
-    return config if config.model.conv == "ordinary" else config.replace(model={"implementation": "reference"})
+    return config.replace(model={"implementation": "reference"})
 
 
-def ordinary_twin(config: Config) -> Config:
+def _ordinary(config: Config) -> Config:
     """The same network, policy and compression, with ordinary convolutions."""
-    return config.replace(model={"conv": "ordinary", "metric": "auto", "implementation": "auto"})
+    return config.replace(model={"conv": "ordinary", "metric": "auto", "implementation": "auto", "split_signs": False})
 
 
 @functools.cache
@@ -29,10 +37,6 @@ def plan(config: Config, target: str | None = None) -> MemoryReport:
     """XLA's plan for one training step on one device: this machine's, or the card `target`."""
     step, args = abstract_step(config)
     return memory_report(step, *args, target=target)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
 
 
 def plan_if_possible(config: Config, target: str | None = None) -> MemoryReport | None:

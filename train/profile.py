@@ -15,6 +15,7 @@ from rich.console import Console
 from memconv.memory._report import MemoryReport
 from memconv.memory._residuals import Residual, SavedResiduals, saved_residuals
 from memconv.memory._tables import format_bytes
+from memconv.memory._targets import compile_here
 
 from .cli import split_overrides
 from .compare_measure import random_batch, too_large
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
 
     say("Compiling the step")
     jitted, shapes = abstract_step(config)
-    step = jitted.lower(*shapes).compile()
+    step = compile_here(jitted, *shapes)
     plan = MemoryReport.from_compiled(step)
     loss, loss_shapes = loss_function(config)
     kept = SavedResiduals(saved_residuals(loss, *loss_shapes, argnums=0), lambda: plan)

@@ -7,19 +7,19 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from memconv.models._run_format import RECORD, Progress, RunRecord, read_record
+from memconv.models._run_format import RECORD, Progress, RunRecord, checkpoints, read_record
 
 from .board import open_board
 from .config import DIGITS, Config
-from .continuing import continued, differences
+from .continuing import absolute, continued, differences
 from .data.dataset import Dataset, open_dataset
 from .data.survey import survey
 from .devices import Devices, gather, together
 from .display import say
-from .errors import UserError
+from .errors import UserError, is_out_of_memory
 from .loop import Loop, steps_per_epoch
-from .planning import is_out_of_memory
 from .run_folder import open_run, versions
+from .start import Start, open_start
 from .summary import summarize
 
 
@@ -28,7 +28,9 @@ def with_absolute_paths(config: Config) -> Config:
     data = config.data
     paths = {"path": data.path, "class_names": data.class_names}
     named = {key: path for key, path in paths.items() if isinstance(path, str) and path != DIGITS}
-    return config.replace(data={key: str(Path(path).expanduser().absolute()) for key, path in named.items()})
+    start = config.train.start_from
+    start = absolute(start) if start and Path(absolute(start)).exists() else start  # Else it is a name on the hub.
+    return config.replace(data={key: absolute(path) for key, path in named.items()}, train={"start_from": start})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +44,13 @@ class Options:
 
 def train(config: Config, out: Path, devices: Devices, options: Options) -> None:
     """Run `config` in the folder `out`, from its newest checkpoint if it has one. Every process calls this."""
-    stored = _stored_record(out, devices)
+    stored, has_weights = _stored_record(out, devices), gather(bool(checkpoints(out)))[0]
     with contextlib.ExitStack() as stack:
         with together():
             config = continued(config, stored, out) if stored else config
             _check_batch(config, devices)
+            start = open_start(config) if config.train.start_from and not has_weights else None
+            config = start.config if start else config
             dataset = open_dataset(config, stored)
             folder = stack.enter_context(open_run(out, config)) if devices.is_first else None
             if folder and folder.record != stored:
@@ -59,7 +63,7 @@ def train(config: Config, out: Path, devices: Devices, options: Options) -> None
             if stored:
                 _check_data(stored, dataset, out)
             dataset = dataset if is_finished else dataset.decoded()
-            record, trained_on = (stored, None) if stored and is_finished else _record(config, dataset, stored)
+            record, trained_on = (stored, None) if stored and is_finished else _record(config, dataset, stored, start)
         _check_processes_agree(config, record)
         dataset = dataset.without(record.repeated)
         _introduce(config, dataset, devices, out, progress.step, steps)
@@ -71,7 +75,7 @@ def train(config: Config, out: Path, devices: Devices, options: Options) -> None
                     folder.begin(record, progress, trained_on)
             if folder and options.tensorboard:
                 loop.log = stack.enter_context(open_board(out))
-            _run(loop)
+            _run(loop, start)
         if folder:
             folder.finish(progress)
             summarize(folder, dataset.pin(config), dataset, devices, progress, compare=options.compare)
@@ -101,17 +105,20 @@ def _check_data(record: RunRecord, dataset: Dataset, out: Path) -> None:
         )
 
 
-def _record(config: Config, dataset: Dataset, stored: RunRecord | None) -> tuple[RunRecord, np.ndarray | None]:
+def _record(
+    config: Config, dataset: Dataset, stored: RunRecord | None, start: Start | None
+) -> tuple[RunRecord, np.ndarray | None]:
     """The run's record, and the digests of its training examples if the folder does not have them yet."""
     resolved = config.model_dump(mode="json")
     if stored and stored.trained_on:
         return stored.model_copy(update={"config": resolved}), None  # The data may have moved.
-    found = survey(dataset)
+    found = survey(dataset, start.trained_on if start else None)
+    preprocessing = start.normalising(found.preprocessing) if start else found.preprocessing
     record = RunRecord(
         config=resolved,
         class_names=dataset.class_names,
         first_label=dataset.first_label,
-        preprocessing=stored.preprocessing if stored else found.preprocessing,
+        preprocessing=stored.preprocessing if stored else preprocessing,
         data_fingerprint=dataset.fingerprint,
         repeated=found.repeated,
         versions=stored.versions if stored else versions(),
@@ -131,6 +138,8 @@ def _check_processes_agree(config: Config, record: RunRecord) -> None:
 def _introduce(config: Config, dataset: Dataset, devices: Devices, out: Path, step: int, steps: int) -> None:
     for note in dataset.notes:
         say(note)
+    if config.optimizer.template_factor != 1 and config.model.conv in ("distance", "adder") and not config.model.raw:
+        say(f"optimizer.template_factor is not used: {config.model.conv} layers need it only with model.raw=true")
     shape, streamed = "×".join(map(str, dataset.shape)), "" if dataset.resident else ", streamed"
     say(
         f"{config.data.path}: {len(dataset.train):,} training and {len(dataset.test):,} {dataset.split} images of "
@@ -142,9 +151,9 @@ def _introduce(config: Config, dataset: Dataset, devices: Devices, out: Path, st
         say(f"{'Resuming' if step else 'Starting'} {out} at step {step:,} of {steps:,} on {devices}; compiling")
 
 
-def _run(loop: Loop) -> None:
+def _run(loop: Loop, start: Start | None) -> None:
     try:
-        loop.run()
+        loop.run(start.weights if start else None)
     except jax.errors.JaxRuntimeError as error:
         if is_out_of_memory(error):
             unit = loop.devices.count * loop.config.train.accumulate

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from memconv.models import Preprocessing, ResNet18
-from memconv.models._classifier import split_network
+from memconv.models import Preprocessing, ResNet
+from memconv.models._classifier import merge_network, split_network
 
 from .augment import augment
 from .config import DIGITS, Config
@@ -34,7 +34,7 @@ class Training:
         self.optimizer = make_optimizer(config, params, steps)
         self.abstract_state: TrainState = jax.eval_shape(self._state_of, params, stats)
 
-    def _build(self, key: jax.Array) -> ResNet18:
+    def _build(self, key: jax.Array) -> ResNet:
         return self.config.model.build(self.preprocessing.shape[2], self.classes, rngs=nnx.Rngs(key))
 
     def _state_of(self, params: Any, stats: Any) -> TrainState:
@@ -44,8 +44,11 @@ class Training:
         """One key for the first weights, and one for crops and flips."""
         return jax.random.split(jax.random.key(jnp.uint32(self.config.train.seed)))
 
-    def first_state(self) -> TrainState:
+    def first_state(self, weights: tuple[Any, Any] | None = None) -> TrainState:
+        """`weights` are the parameters of a trained body, and its statistics. The classifier is always new."""
         _, params, stats = split_network(self._build(self._keys()[0]))
+        if weights:
+            params, stats = params | {"body": weights[0]}, weights[1]
         return self._state_of(params, stats)
 
     def abstract_batch(self, count: int, dtype: Any = jnp.uint8) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
@@ -55,20 +58,20 @@ class Training:
 
     def logits(self, state: TrainState, images: jax.Array) -> jax.Array:
         """The network's result in inference mode, for images as the data set holds them."""
-        network = nnx.merge(self.graph, state.params, state.stats)
+        network = merge_network(self.graph, state.params, state.stats)
         network.eval()
         return network(self.preprocessing.normalize(images))
 
     def statistics(self, state: TrainState, images: jax.Array) -> Any:
         """Each norm's mean and variance over these images alone."""
-        network = nnx.merge(self.graph, state.params, state.stats)
+        network = merge_network(self.graph, state.params, state.stats)
         network.train(momentum=0.0)
         network(self.preprocessing.normalize(images))
-        return split_network(network)[2]
+        return nnx.to_pure_dict(nnx.state(network, nnx.BatchStat))
 
     def loss(self, params: Any, stats: Any, images: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
         """The mean cross-entropy on normalised images, and the new batch statistics."""
-        network = nnx.merge(self.graph, params, stats)
+        network = merge_network(self.graph, params, stats)
         network.train()
         targets = optax.smooth_labels(jax.nn.one_hot(labels, self.classes), self.config.train.label_smoothing)
         return optax.softmax_cross_entropy(network(images), targets).mean(), split_network(network)[2]

@@ -11,7 +11,7 @@ from .data.dataset import Dataset
 from .devices import Devices
 from .display import console, say
 from .fit import per_device
-from .planning import ordinary_twin, plain_twin, plan_if_possible
+from .planning import plan_if_possible, twins
 from .run_folder import SUMMARY, RunFolder, read_summary
 
 
@@ -20,7 +20,7 @@ def summarize(
 ) -> None:
     """Show the summary, after writing it to the folder if it is not there yet."""
     if (summary := read_summary(folder.path)) is None:
-        twins = _twins(per_device(config, devices.count)) if compare else {}
+        others = _twins(per_device(config, devices.count)) if compare else {}
         summary = {
             "split": dataset.split,
             "examples": len(dataset.test),
@@ -29,18 +29,17 @@ def summarize(
             "compile_seconds": progress.compile_seconds,
             "devices": str(devices),
             "batch_size": config.train.batch_size,
-            "memory": {f"this run ({config.model.conv})": progress.memory} | twins,
+            "memory": {f"this run ({config.model.conv})": progress.memory} | others,
         }
         folder.write(SUMMARY, json.dumps(summary, indent=2) + "\n")
     _show(summary, folder)
 
 
 def _twins(config: Config) -> dict[str, dict[str, int | None]]:
-    if config.model.conv == "ordinary":
-        return {}
-    say("Compiling the plain formula and an ordinary convolution, to compare their memory")
-    twins = {"plain formula": plain_twin(config), "ordinary convolution": ordinary_twin(config)}
-    plans = {name: plan_if_possible(twin) for name, twin in twins.items()}
+    others = {name.replace("ordinary", "ordinary convolution"): twin for name, twin in twins(config).items()}
+    if others:
+        say(f"Compiling the {' and the '.join(others)}, to compare their memory")
+    plans = {name: plan_if_possible(twin) for name, twin in others.items()}
     return {
         name: {key: getattr(plan, key, None) for key in ("temp_bytes", "peak_bytes")} for name, plan in plans.items()
     }

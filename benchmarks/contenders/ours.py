@@ -52,7 +52,8 @@ def _tied(work: Tied, a: Inputs) -> jax.Array:
 
 def _loss(step: Step) -> Function:
     """The loss of `memconv.models.ResNet18`, with the parameters that the peers get."""
-    spec = ModelSpec.model_validate({name: getattr(step, name) for name in ("conv", "metric", "width", "blocks")})
+    keys = {name: getattr(step, name) for name in ("conv", "metric", "width", "blocks")}
+    spec = ModelSpec.model_validate(keys | {"raw": True})  # The peers compute the plain formulas.
     model = nnx.eval_shape(lambda: spec.build(3, CLASSES, rngs=nnx.Rngs(0)))
     graph, parameters, *statistics = nnx.split(model, nnx.Param, ...)
 

@@ -1,6 +1,7 @@
 """A trained network with the preprocessing and class names that it was trained with."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from flax import nnx
 from memconv.models import _run_format as run_format
 from memconv.models._errors import UnreadableError
 from memconv.models._preprocessing import Preprocessing
-from memconv.models._resnet import ResNet18
+from memconv.models._resnet import ResNet
 from memconv.models._spec import ModelSpec
 
 _BATCH = 32
@@ -26,7 +27,7 @@ class Classifier(nnx.Module):
         class_names: the name of each logit.
     """
 
-    def __init__(self, network: ResNet18, preprocessing: Preprocessing, class_names: tuple[str, ...]) -> None:
+    def __init__(self, network: ResNet, preprocessing: Preprocessing, class_names: tuple[str, ...]) -> None:
         self.network, self.preprocessing, self.class_names = network, preprocessing, class_names
 
     def __call__(self, images: Any) -> jax.Array:
@@ -51,10 +52,25 @@ def _probabilities(classifier: Classifier, images: jax.Array) -> jax.Array:
     return jax.nn.softmax(classifier(images))
 
 
-def split_network(network: ResNet18) -> tuple[nnx.GraphDef, dict[Any, Any], dict[Any, Any]]:
-    """A network's structure, then its parameters and its batch statistics as nested dicts of arrays."""
+def split_network(network: nnx.Module) -> tuple[nnx.GraphDef, dict[Any, Any], dict[Any, Any]]:
+    """A network's structure, then its parameters and its other state as nested dicts of arrays that NumPy can hold."""
     graph, params, *stats = nnx.split(network, nnx.Param, ...)
-    return graph, nnx.to_pure_dict(params), nnx.to_pure_dict(stats[0])
+    return graph, nnx.to_pure_dict(params), jax.tree.map(_without_key_type, nnx.to_pure_dict(stats[0]))
+
+
+def _without_key_type(leaf: Any) -> Any:
+    if not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return leaf
+    is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+    return jax.eval_shape(jax.random.key_data, leaf) if is_abstract else jax.random.key_data(leaf)
+
+
+def merge_network(graph: nnx.GraphDef, params: Any, stats: Any) -> Any:
+    """The inverse of `split_network`."""
+    network = nnx.merge(graph, params, stats)
+    for key in jax.tree.leaves(nnx.state(network, nnx.RngKey), is_leaf=lambda node: isinstance(node, nnx.Variable)):
+        key.set_value(jax.random.wrap_key_data(key.get_value()))
+    return network
 
 
 class Saved(NamedTuple):
@@ -80,7 +96,7 @@ def find_checkpoint(folder: Path, step: int | None = None) -> Saved:
     return Saved(record, checkpoint, progress, caveat)
 
 
-def load(folder: str | Path, *, step: int | None = None) -> Classifier:
+def load(folder: str | Path, *, step: int | None = None, conv: Callable[..., Any] | None = None) -> Classifier:
     """A run that `memconv train` wrote to `folder`, ready for inference on any device.
 
     A run that diverged or has not finished gives a warning, which names the epoch that is used.
@@ -88,6 +104,7 @@ def load(folder: str | Path, *, step: int | None = None) -> Classifier:
     Args:
         folder: the run folder.
         step: which checkpoint to use; the newest if not given.
+        conv: the layer class, if the run has one of your own. `load` never imports what a run folder names.
 
     Raises:
         UnreadableError: if `folder` is no run, has no checkpoint yet, is damaged, or has a newer format.
@@ -95,19 +112,27 @@ def load(folder: str | Path, *, step: int | None = None) -> Classifier:
     saved = find_checkpoint(Path(folder).expanduser(), step)
     if saved.caveat:
         warnings.warn(saved.caveat, stacklevel=2)
-    return restore(saved)
+    return restore(saved, conv)
 
 
-def restore(saved: Saved) -> Classifier:
+def restore(saved: Saved, conv: Callable[..., Any] | None = None) -> Classifier:
     record, folder = saved.record, saved.checkpoint.parent.parent
     try:
         # These three suit the machine that trained it, and do not change the logits.
         spec = ModelSpec(**record.config["model"] | {"implementation": "auto", "policy": "none", "compress": "none"})
     except (KeyError, TypeError, ValueError) as error:
         raise UnreadableError(f"{folder / run_format.RECORD}: describes no known model ({error})") from error
+    if spec.is_own and conv is None:
+        raise UnreadableError(
+            f"{folder}: has the layer {spec.conv}, and memconv imports nothing that a run folder names. "
+            f"If you trust it, add --layer={spec.conv} to the command, or give `load` the class as conv="
+        )
+    if conv is not None and not spec.is_own:
+        raise UnreadableError(f"{folder}: has memconv's {spec.conv} layers, so it takes no layer class")
     channels, classes = record.preprocessing.shape[2], len(record.class_names)
-    graph, params, stats = split_network(nnx.eval_shape(lambda: spec.build(channels, classes, rngs=nnx.Rngs(0))))
+    abstract = nnx.eval_shape(lambda: spec.build(channels, classes, rngs=nnx.Rngs(0), conv=conv))
+    graph, params, stats = split_network(abstract)
     arrays = jax.device_put(run_format.read_arrays(saved.checkpoint, {"params": params, "stats": stats}))
-    network = nnx.merge(graph, arrays["params"], arrays["stats"])
+    network = merge_network(graph, arrays["params"], arrays["stats"])
     network.eval()
     return Classifier(network, record.preprocessing, record.class_names)

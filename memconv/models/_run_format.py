@@ -99,7 +99,8 @@ def read_record(folder: Path) -> RunRecord:
 
 def _migrate(table: dict[str, Any]) -> dict[str, Any]:
     """A record of format 1 as one of format 2 that gives the same predictions."""
-    return table | {"format": FORMAT, "preprocessing": table["preprocessing"] | {"eight_bits": True}}
+    config = table["config"] | {"format": FORMAT, "model": table["config"]["model"] | {"raw": True}}
+    return table | {"format": FORMAT, "config": config, "preprocessing": table["preprocessing"] | {"eight_bits": True}}
 
 
 def read_trained_on(folder: Path, record: RunRecord) -> np.ndarray:

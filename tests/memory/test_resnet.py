@@ -45,7 +45,7 @@ def test_any_convolution_and_any_batch_axes(batch):
         ("ordinary", "Conv", "Conv"),
         ("similarity", "SimilarityConv", "SimilarityConv"),
         ("distance", "DistanceConv", "DistanceConv"),
-        ("adder", "Conv", "AdderConv"),
+        ("adder", "AdderConv", "AdderConv"),
         ("mirror", "SymmetricConv", "SymmetricConv"),
         ("p4", "SymmetricConv", "SymmetricConv"),
     ],

@@ -42,7 +42,7 @@ def test_each_variant_has_a_config(data):
         CLEAN.replace("\n", "  # note\n\n\t"),
         CLEAN.replace("1000", '"1000"').replace("0.001", "'1e-3'").replace("true", '"True"'),
         CLEAN.replace("1000", "1e3").replace("[8, 8]", "8"),
-        "format = 1\n" + CLEAN,
+        "format = 2\n" + CLEAN,
     ],
 )
 def test_forms_of_a_file_give_the_same_config(tmp_path, content):
@@ -68,7 +68,7 @@ def test_forms_of_a_file_give_the_same_config(tmp_path, content):
         ("[train]\nepochs = 1\nepochs = 2", "not valid TOML"),
         ("[train]\nepochs =\xa03", "epochs =\\xa03"),
         ("# Not saved yet.", "sets no key"),
-        ("format = 2", "reads configs of format 1"),
+        ("format = 3", "reads configs of format 1"),
         ("extends = 'mine.toml'", "extends itself"),
         ("extends = 'digts'", "did you mean digits?"),
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
@@ -118,6 +118,11 @@ def test_a_file_extends_a_shipped_config_or_its_neighbour(tmp_path):
     (tmp_path / "base.toml").write_text("extends = 'cifar10-adder'\ntrain.epochs = 7\ntrain.seed = 1")
     config = load(tmp_path, "extends = 'base.toml'\ntrain.seed = 2", "model.width=8")
     assert (config.model.conv, config.train.epochs, config.train.seed, config.model.width) == ("adder", 7, 2, 8)
+
+
+def test_a_config_of_format_1_has_raw_layers_unless_it_takes_a_shipped_recipe(tmp_path):
+    assert load(tmp_path, "format = 1\n" + CLEAN) == load(tmp_path, CLEAN, "model.raw=true")
+    assert load(tmp_path, "format = 1\nextends = 'digits-adder'") == load_config("digits-adder")
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)

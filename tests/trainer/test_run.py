@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
-from trainer.helpers import losses, memconv, metrics, shades, write_folder, write_tiny
+from trainer.helpers import contents, losses, memconv, metrics, shades, write_folder, write_tiny
 
 from memconv.models import UnreadableError, load
 from memconv.models._run_format import Progress, checkpoints, read_record
@@ -15,10 +15,6 @@ from train.config_files import load_config
 from train.data.batches import training_order
 from train.planning import plan
 from train.run_folder import open_run
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_what_a_run_leaves(unbroken, tiny):
@@ -174,7 +170,7 @@ def test_eval_leaves_out_what_the_run_trained_on(unbroken, tmp_path, capsys):
     assert f"of 21; 70 training images left out), loss {last['test_loss']:.4f}" in capsys.readouterr().out
 
 
-def test_a_checkpoint_has_the_statistics_of_its_own_weights(unbroken):
+def test_a_short_run_has_the_statistics_of_its_own_weights(unbroken):
     classifier = load(unbroken)
     stem, order = classifier.network.body.stem.layer, training_order(70, 16, seed=0, epoch=3)
     outputs = np.float64(stem.conv(classifier.preprocessing.normalize(shades(70)[0][order, ..., None])))

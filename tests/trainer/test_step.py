@@ -38,13 +38,14 @@ def test_warm_up_then_cosine():
     ("conv", "decayed"),
     [
         ("similarity", {"layer.conv.kernel", "first.conv.kernel", "second.conv.kernel"}),
-        ("distance", set()),
-        ("adder", {"layer.conv.kernel"}),  # Its ordinary stem.
+        ("distance", {"layer.conv.kernel", "first.conv.kernel", "second.conv.kernel"}),  # No template factor either.
+        ("distance model.raw=true", set()),
+        ("adder model.raw=true", {"layer.conv.kernel"}),  # Its ordinary stem.
         ("p4", {"layer.conv.free", "first.conv.free", "second.conv.free"}),
     ],
 )
 def test_weight_decay_leaves_templates_norms_and_biases_alone(conv, decayed):
-    config = small(f"model.conv={conv}")
+    config = small(*f"model.conv={conv}".split())
     mask = named_arrays(decay_mask(config, abstract_training(config).abstract_state.params))
     assert {".".join(name.split(".")[-3:]) for name in mask if mask[name]} == decayed | {"classifier.kernel"}
 
@@ -116,6 +117,8 @@ def test_a_step_is_described_without_its_data():
     _, (state, images, _) = abstract_step(config)
     assert images.shape == (256, 224, 224, 3)
     assert sum(leaf.size for leaf in jax.tree.leaves(state.params)) == 11_689_512  # ResNet-18's published count.
+    _, (state, _, _) = abstract_step(load_config("imagenet-resnet50", ["model.conv=ordinary"]))
+    assert sum(leaf.size for leaf in jax.tree.leaves(state.params)) == 25_557_032  # ResNet-50's.
     loss, args = loss_function(small())
     assert jax.eval_shape(loss, *args).shape == ()
 
