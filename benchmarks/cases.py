@@ -42,7 +42,7 @@ class Case:
         if self.alone:
             return [OURS]
         every_peer = self.every_peer or self.work.terms <= _FEW_TERMS
-        able = [c for c in CONTENDERS if c.applies(self.work) and (platform == "gpu" or c.role != "kernel")]
+        able = [c for c in CONTENDERS if c.applies(self.work) and platform in c.platforms]
         wanted = {*asked_for, *(name for t in self.targets if platform in t.platforms for name in t.rivals)}
         return [c for c in able if every_peer or platform not in c.slow_on or c.name in wanted]
 
@@ -82,7 +82,8 @@ def _steps(platform: str) -> Iterator[Case]:
     table = "Training steps"
     for conv in ("similarity", "adder"):
         goals = (targets.STEP, targets.FIRST_STEP) if platform == "gpu" else (targets.STEP,)
-        yield Case(f"step-{conv}", table, Step(conv, 128), goals, cpu_batch=8)
+        more = (targets.SIMILARITY_STEP,) * (conv == "similarity")
+        yield Case(f"step-{conv}", table, Step(conv, 128), (*goals, *more), cpu_batch=8)
     yield Case("step-squared", table, Step("similarity", 128, "squared_l2"), cpu_batch=8)
     for conv in ("distance", "mirror", "p4"):
         yield Case(f"step-{conv}", table, Step(conv, 128), cpu_batch=8)
@@ -99,6 +100,7 @@ def _distances() -> Iterator[Case]:
         yield Case(f"distance-{reduce}", table, work, goals, every_peer=reduce == "min")
     shapelets = dataclasses.replace(layer, channels=1, window=(100,), per_channel=False, reduce="min")
     yield Case("shapelets", table, shapelets, (targets.REDUCED,))
+    yield Case("shapelets-l1", table, dataclasses.replace(shapelets, metric="l1"))
     yield Case("far-from-zero", table, dataclasses.replace(layer, batch=4, per_channel=False, mean=1000.0))
 
 
@@ -186,6 +188,12 @@ def _tiny(work: Work) -> Work:
     return work
 
 
+def _with_common_targets(case: Case) -> Case:
+    can_expand = any(c.role == "inexact" and c.applies(case.work) for c in CONTENDERS)
+    common = (targets.EXPANDED,) * can_expand + (targets.TEMPORARIES,) * isinstance(case.work, Conv)
+    return dataclasses.replace(case, targets=(*case.targets, *common))
+
+
 def _sized(case: Case, platform: str, size: Size) -> Case:
     if size == "tiny":
         return dataclasses.replace(case, work=_tiny(case.work))
@@ -203,4 +211,4 @@ def all_cases(platform: str, size: Size = "default", seed: int = 0) -> list[Case
     cases = [*_steps(platform), *_headline(), *_distances(), *_custom_terms(), *_tied_weights(), *_other_shapes(seed)]
     for network in (("similarity", 32, 128), ("adder", 32, 128), ("similarity", 224, 32)):
         cases += _resnet_layers(*network)
-    return [_sized(case, platform, size) for case in cases]
+    return [_sized(_with_common_targets(case), platform, size) for case in cases]

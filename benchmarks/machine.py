@@ -13,6 +13,7 @@ from benchmarks.results import Machine
 
 _PACKAGES = ("jax", "flax", "torch", "triton")
 _CPU_BYTES = 12e9
+_UNITS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
 # Instructions a second over all lanes (132 multiprocessors × 128 × 1.98 GHz), and bytes a second.
 _RATED = {"NVIDIA H100 80GB HBM3": (33.4e12, 3.35e12), "NVIDIA H200": (33.4e12, 4.8e12)}
 
@@ -32,6 +33,12 @@ def _bytes_per_second() -> float:
     return 2 * arrays[0].nbytes / min(times)
 
 
+def _terms_per_second() -> dict[str, float]:
+    from benchmarks import rates  # It loads LLVM.
+
+    return rates.terms_per_second(cores())
+
+
 def describe() -> Machine:
     device, installed = (
         jax.devices()[0],
@@ -39,15 +46,18 @@ def describe() -> Machine:
     )
     if device.platform not in ("cpu", "gpu"):
         raise ValueError(f"the benchmarks run on a CPU or a GPU, got {device.device_kind}; set JAX_PLATFORMS=cpu")
-    host, on_cpu = f"{cpuinfo.get_cpu_info()['brand_raw']}, {cores()} cores", device.platform == "cpu"
+    cpu = cpuinfo.get_cpu_info()
+    unit = next((f" with {name}" for flag, name in _UNITS.items() if flag in cpu.get("flags", ())), "")
+    host, on_cpu = f"{cpu['brand_raw']}, {cores()} cores", device.platform == "cpu"
     rated = _RATED.get(device.device_kind)
-    instructions, traffic = rated or (_multiply_adds_per_second(2048 if on_cpu else 8192), _bytes_per_second())
+    instructions, traffic = rated or (0 if on_cpu else _multiply_adds_per_second(8192), _bytes_per_second())
     return Machine(
         platform=device.platform,
-        hardware=host if on_cpu else f"{device.device_kind} (host: {host})",
+        hardware=host + unit if on_cpu else f"{device.device_kind} (host: {host})",
         versions={"Python": platform.python_version()} | {p: installed[p] for p in _PACKAGES if p in installed},
         memory_bytes=_CPU_BYTES if on_cpu else 0.8 * device.memory_stats()["bytes_limit"],
         instructions_per_second=instructions,
+        terms_per_second=_terms_per_second() if on_cpu else {},
         bytes_per_second=traffic,
         limits_are_rated=rated is not None,
     )

@@ -101,5 +101,12 @@ def measure(program: Program, work: Work, expected: Samples | None, *, exact: bo
     both, runs = _least_time(program.forward_backward, program.platform, first)
     forward = None if isinstance(work, Step) else _least_time(program.forward, program.platform)[0]
     return Measurement(
-        status="ok", forward=forward, forward_backward=both, runs=runs, first_run=first, peak_bytes=peak, error=error
+        status="ok",
+        forward=forward,
+        forward_backward=both,
+        runs=runs,
+        first_run=first,
+        peak_bytes=peak,
+        temp_bytes=program.temp_bytes,
+        error=error,
     )

@@ -9,7 +9,7 @@ from benchmarks import report
 from benchmarks.contenders import CONTENDERS, OURS
 from benchmarks.results import Results
 
-_MARKERS = "os^vDP<X*ph"
+_MARKERS = "os^vDP<X*ph>d8H"
 
 
 def write_plot(results: Results, path: pathlib.Path) -> None:

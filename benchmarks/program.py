@@ -23,6 +23,7 @@ class Program(Protocol):
     """One contender's form of one piece of work. Both passes return only once the device has finished."""
 
     platform: str
+    temp_bytes: int | None  # the planned temporaries of forward with backward, if the library has a plan
 
     def compile(self, most_bytes: float) -> float:
         """Compiles both passes, and returns the seconds that forward with backward took to compile.

@@ -3,6 +3,7 @@
 import html
 import pathlib
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 
 from tabulate import tabulate
@@ -36,7 +37,7 @@ def _milliseconds(seconds: float | None) -> str:
 
 
 def _share(machine: Machine, result: CaseResult, name: str) -> str:
-    shares = {} if name in ("ordinary", "expanded") else machine.shares(result, name)
+    shares = {} if name == "ordinary" or name.startswith("expanded") else machine.shares(result, name)
     limit = max(shares, key=shares.__getitem__, default=None)
     return f"{shares[limit]:.0%} of {limit}" if limit else _NOTHING
 
@@ -54,13 +55,15 @@ def _verdict(target: Target, cases: Sequence[Case], results: Results) -> tuple[s
     figures = {case.name: figure for case, result in run if (figure := target.figure(result, machine)) is not None}
     if not figures:
         return _NOTHING, "not measured"
+    measured = len(figures)
+    figures = {"the median": statistics.median(figures.values())} if target.median else figures
     span = " to ".join(dict.fromkeys(target.form.format(pick(figures.values())) for pick in (min, max)))
     misses = [name for name, figure in figures.items() if not target.holds(figure)]
     if misses:
         worst = (max if target.at_most else min)(misses, key=figures.__getitem__)
-        return span, f"no: missed in {len(misses)} of {len(figures)}, most in {worst}"
-    if len(figures) < len(cases):
-        return span, f"undecided: {len(figures)} of {len(cases)} cases measured"
+        return span, "no" if target.median else f"no: missed in {len(misses)} of {len(figures)}, most in {worst}"
+    if measured < len(cases):
+        return span, f"undecided: {measured} of {len(cases)} cases measured"
     if any(_lacks_a_rival(target, case, result, machine.platform) for case, result in run):
         return span, "undecided: a peer was not measured"
     return span, "yes"
@@ -81,6 +84,12 @@ def summary(results: Results) -> str:
     return _table(("Work", "Target", "Measured", "Holds"), rows)
 
 
+def _expanded(result: CaseResult) -> str:
+    if not (name := result.fastest("inexact")):
+        return _NOTHING
+    return f"{_milliseconds(result.seconds(name))} (error {_cell(result.contenders[name].error, '{:.0e}')})"
+
+
 def _overview(machine: Machine, cases: dict[str, CaseResult]) -> str:
     def row(name: str, result: CaseResult) -> tuple[str, ...]:
         peer, ours = result.fastest("exact", "kernel"), result.contenders.get("memconv")
@@ -90,10 +99,12 @@ def _overview(machine: Machine, cases: dict[str, CaseResult]) -> str:
             ours.status if ours and ours.status != "ok" else _milliseconds(result.seconds("memconv")),
             f"{_milliseconds(result.seconds(peer))} ({TITLES[peer]})" if peer else _NOTHING,
             _cell(result.lead_over(peer), "{:.2f}×"),
+            _expanded(result),
             _milliseconds(result.seconds("ordinary")),
         )
 
-    headings = ("Case", "Work", "memconv, ms", "Fastest exact peer, ms", "Lead", "Ordinary layer, ms")
+    others = ("Expanded square, ms", "Ordinary layer, ms")
+    headings = ("Case", "Work", "memconv, ms", "Fastest exact peer, ms", "Lead", *others)
     return _table(headings, (row(name, result) for name, result in cases.items()))
 
 
@@ -134,10 +145,17 @@ def _conditions(results: Results) -> str:
     machine = results.machine
     measured = [(name, found) for result in results.cases.values() for name, found in result.contenders.items()]
     absent = dict.fromkeys(TITLES.get(name, name) for name, found in measured if found.status == "not installed")
-    limits = f"{machine.instructions_per_second / 1e9:,.0f} G instructions and {machine.bytes_per_second / 1e9:,.0f} GB"
+    rates = ", ".join(f"{kind} {rate / 1e9:.1f}" for kind, rate in machine.terms_per_second.items())
+    instructions = f"{machine.instructions_per_second / 1e9:,.0f} G instructions and " * bool(
+        machine.instructions_per_second
+    )
+    limits = (
+        f"{instructions}{machine.bytes_per_second / 1e9:,.0f} GB a second"
+        + f"; in G terms a second, {rates}" * bool(rates)
+    )
     lines = [
         f"Hardware: {_text(machine.hardware)}",
-        f"Limits, {'as rated' if machine.limits_are_rated else 'measured'}: {limits} a second",
+        f"Limits, {'as rated' if machine.limits_are_rated else 'measured'}: {limits}",
         "Versions: " + ", ".join(f"{name} {version}" for name, version in machine.versions.items()),
         "Command: " + "; ".join(dict.fromkeys(f"`{found.command}`" for _, found in measured)),
         *["Not installed: " + "; ".join(absent)] * bool(absent),

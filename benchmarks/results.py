@@ -21,6 +21,7 @@ class Measurement(BaseModel):
     compile: float | None = None
     first_run: float | None = None
     peak_bytes: int | None = None
+    temp_bytes: int | None = None
     error: float | None = None
     command: str = ""
 
@@ -31,6 +32,7 @@ class CaseResult(BaseModel):
     work: str
     cut_from: int | None = None
     instructions: int = 0
+    terms: dict[str, int] = {}
     least_bytes: int = 0
     contenders: dict[str, Measurement] = {}
 
@@ -48,13 +50,15 @@ class CaseResult(BaseModel):
 
 
 class Machine(BaseModel):
-    """The hardware and software of a run, and the hardware's limits."""
+    """The hardware and software of a run, and the hardware's limits: a CPU's in terms of each kind, a GPU's in
+    instructions."""
 
     platform: str
     hardware: str
     versions: dict[str, str]
     memory_bytes: float
     instructions_per_second: float
+    terms_per_second: dict[str, float] = {}
     bytes_per_second: float
     limits_are_rated: bool
 
@@ -63,10 +67,12 @@ class Machine(BaseModel):
         seconds = result.seconds(name)
         if not seconds or not result.instructions:
             return {}
-        return {
-            "instructions": result.instructions / self.instructions_per_second / seconds,
-            "bandwidth": result.least_bytes / self.bytes_per_second / seconds,
-        }
+        least = {"bandwidth": result.least_bytes / self.bytes_per_second}
+        if self.instructions_per_second:
+            least["instructions"] = result.instructions / self.instructions_per_second
+        elif self.terms_per_second:
+            least["instructions"] = sum(count / self.terms_per_second[kind] for kind, count in result.terms.items())
+        return {limit: time / seconds for limit, time in least.items()}
 
 
 class Results(BaseModel):
@@ -91,6 +97,8 @@ class Results(BaseModel):
             # A busy machine measures low limits, so the highest stand.
             for limit in ("instructions_per_second", "bytes_per_second"):
                 setattr(saved.machine, limit, max(getattr(saved.machine, limit), getattr(machine, limit)))
+            for kind, rate in machine.terms_per_second.items():
+                saved.machine.terms_per_second[kind] = max(saved.machine.terms_per_second.get(kind, 0), rate)
             return saved
         aside = path.replace(path.with_suffix(f".{path.stat().st_mtime_ns}.json"))
         print(f"{path} was measured on other hardware or versions. It is now {aside}.")

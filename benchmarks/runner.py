@@ -11,9 +11,9 @@ from benchmarks import worker
 from benchmarks.cases import Case
 from benchmarks.contenders import Contender
 from benchmarks.measure import Samples, is_worth_repeating
-from benchmarks.program import TooLargeError
+from benchmarks.program import VALUE, TooLargeError
 from benchmarks.results import CaseResult, Machine, Measurement
-from benchmarks.work import Step, least_bytes
+from benchmarks.work import Step, least_bytes, terms_by_kind
 
 Entry = tuple[Case, Sequence[Contender]]
 
@@ -74,6 +74,7 @@ class Runner:
                     work=str(case.work),
                     cut_from=case.cut_from,
                     instructions=case.work.instructions,
+                    terms=terms_by_kind(case.work),
                     least_bytes=least_bytes(case.work),
                 )
                 for contender in contenders:
@@ -123,6 +124,7 @@ class Runner:
         if reference.exception():
             return _failure(RuntimeError(f"no reference to check against: {reference.exception()!r}"))
         expected = None if contender.role == "scale" else reference.result()
+        expected = {VALUE: expected[VALUE]} if expected and contender.forward_only else expected
         try:
             seconds = compiled.result()
             found = process.call(worker.measure_program, case.work, expected, contender.role != "inexact")

@@ -1,5 +1,6 @@
 """The pieces of work, as plain values: their shapes, their seeded inputs and how much arithmetic they hold."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -91,6 +92,12 @@ class Conv:
         """The fewest instructions that forward and backward can take, counted for each lane."""
         distance = 2 if self.reduce == "min" else 5
         return self.terms * {"similarity": 7, "adder": 6, "distance": distance, "ordinary": 0, "custom": 0}[self.op]
+
+    @property
+    def kind(self) -> str:
+        """What decides the instructions of a term."""
+        power = "l1" if self.metric == "l1" else "squared"
+        return f"{power} {'minimum' if self.reduce == 'min' else self.op}" if self.op != "adder" else self.op
 
     def parameters(self, rng: np.random.Generator) -> Inputs:
         if self.op == "custom":
@@ -298,6 +305,15 @@ def cotangent_of(work: Work) -> np.ndarray:
         return np.ones((), np.float32)
     block = _normal(np.random.default_rng(1), (1_000_003,)).astype(jnp.dtype(work.dtype))
     return np.resize(block, work.output_shape)
+
+
+def terms_by_kind(work: Work) -> dict[str, int]:
+    """Those of the built-in layers."""
+    terms = collections.Counter[str]()
+    for layer in work.layers().values() if isinstance(work, Step) else [work]:
+        if isinstance(layer, Conv) and layer.instructions:
+            terms[layer.kind] += layer.terms
+    return dict(terms)
 
 
 def least_bytes(work: Work) -> int:

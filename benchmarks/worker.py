@@ -33,7 +33,7 @@ def preload(contenders: Iterable[Contender], platform: str) -> None:
     On a GPU each worker imports PyTorch and Triton itself: they may start CUDA, which does not survive a fork.
     """
     modules = [
-        c.module for c in contenders if not c.needs or (platform == "cpu" and c.installed and c.role != "kernel")
+        c.module for c in contenders if not c.needs or (platform == "cpu" and c.installed and platform in c.platforms)
     ]
     _CONTEXT.set_forkserver_preload([__name__, REFERENCE.module, *modules])
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 from benchmarks.program import Program
 from benchmarks.work import Conv, Loop, Step, Tied, Work
+from memconv.symmetry import Circulant, Toeplitz
 
 Role = Literal["ours", "exact", "kernel", "inexact", "scale", "reference"]
 
@@ -25,6 +26,8 @@ class Contender:
         applies: whether it can do a piece of work at all.
         needs: the modules that must be installed.
         slow_on: the platforms on which, for work of many terms, another form in its library is faster.
+        platforms: those that it runs on.
+        forward_only: whether it has no gradients. Its forward pass then stands against both of memconv's.
     """
 
     name: str
@@ -34,6 +37,8 @@ class Contender:
     applies: Callable[[Work], bool] = bool
     needs: tuple[str, ...] = ()
     slow_on: tuple[str, ...] = ()
+    platforms: tuple[str, ...] = ("cpu", "gpu")
+    forward_only: bool = False
 
     @property
     def installed(self) -> bool:
@@ -74,6 +79,22 @@ def _has_gradients_by_hand(work: Work) -> bool:
 def _by_autodiff(work: Work) -> bool:
     """AdderNet's gradients are not its formula's, so autodiff cannot give them."""
     return all(layer.op != "adder" for layer in _layers(work))
+
+
+def _has_diagonals(work: Work) -> bool:
+    return isinstance(work, Tied) and isinstance(work.symmetry, Circulant | Toeplitz)
+
+
+def _is_squared(layer: Conv) -> bool:
+    return layer.metric in ("l2", "squared_l2")
+
+
+def _on_series(name: str, title: str, metrics: tuple[str, ...]) -> Contender:
+    def applies(work: Work) -> bool:
+        return isinstance(work, Conv) and work.reduce == "min" and work.metric in metrics and work.x_shape[2:] == (1,)
+
+    builder = f"benchmarks.contenders.series_peers:with_{name}"
+    return Contender(name, title, builder, applies=applies, needs=(name,), platforms=("cpu",), forward_only=True)
 
 
 _JAX, _TORCH, _BOTH = "benchmarks.contenders.jax_peers", "benchmarks.contenders.torch_peers", ("cpu", "gpu")
@@ -119,13 +140,19 @@ CONTENDERS = (
         "kernel",
         _all_layers(lambda layer: layer.op in ("similarity", "adder") and layer.groups == 1),
         needs=("torch", "triton"),
+        platforms=("gpu",),
     ),
+    Contender("jax-fft", "JAX FFT", f"{_JAX}:by_fft", applies=_has_diagonals),
+    Contender("torch-fft", "PyTorch FFT", f"{_TORCH}:by_fft", applies=_has_diagonals, needs=("torch",)),
+    _on_series("stumpy", "STUMPY, forward only", ("l2",)),
+    _on_series("aeon", "aeon, forward only", ("l1", "l2")),
+    Contender("expanded", "expanded square", f"{_JAX}:expanded", "inexact", _all_layers(_is_squared)),
     Contender(
-        "expanded",
-        "expanded square",
-        f"{_JAX}:expanded",
+        "expanded-conv",
+        "expanded square, by convolutions",
+        f"{_JAX}:expanded_by_convolutions",
         "inexact",
-        _all_layers(lambda a: a.metric in ("l2", "squared_l2")),
+        _all_layers(lambda layer: _is_squared(layer) and not (layer.per_channel or layer.reduce or layer.groups > 1)),
     ),
     Contender("ordinary", "ordinary layer", f"{_JAX}:plain", "scale", lambda work: not isinstance(work, Loop)),
 )

@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks.terms import CUSTOM
 from benchmarks.work import ADDER_ETA, Conv, Dense, Inputs, Loop, Step, Tied, Work
+from memconv.symmetry import Circulant
 
 Array = Any
 Function = Callable[[Inputs], Array]
@@ -141,6 +142,23 @@ def contracted(
     return apply
 
 
+def expanded_by_convolutions(lib: Library, layer: Conv) -> Function:
+    """The expanded square of a layer without groups or a reduction, whose windows are never written out."""
+    xp, axes = lib.xp, tuple(range(len(layer.kernel_shape) - 1))
+
+    def apply(inputs: Inputs) -> Array:
+        x, kernel = inputs["x"], inputs["kernel"]
+        if layer.op == "similarity":
+            scaled = kernel * inputs["templates"]
+            sums = lib.convolve(layer, x * x, kernel) + (scaled * inputs["templates"]).sum(axes)
+        else:
+            scaled, ones = kernel, xp.ones_like(kernel[..., :1, :1])
+            sums = lib.convolve(layer, (x * x).sum(-1)[..., None], ones) + (kernel * kernel).sum(axes)
+        return _root(xp, layer, sums - 2 * lib.convolve(layer, x, scaled))
+
+    return apply
+
+
 def custom(lib: Library, layer: Conv) -> Function:
     """A custom layer's plain formula. Where padding is left out, it is far below all values."""
     xp, (term, kinds, combine), pads = lib.xp, CUSTOM[layer.metric], layer.geometry.pads
@@ -154,6 +172,20 @@ def custom(lib: Library, layer: Conv) -> Function:
             x = x + (lib.pad(xp.ones_like(inputs["x"][:1]), pads) - 1) * 1e30
         params = [inputs[f"parameter{i}"].reshape(-1, layer.features) for i in range(len(kinds))]
         return reduce(term(xp, unfold(x)[:, :, 0, :, None], *params), 2).reshape(-1, *shape)
+
+    return apply
+
+
+def by_fft(lib: Library, work: Tied) -> Function:
+    """A circulant or Toeplitz dense layer as a circular convolution: of twice the length for the latter."""
+    xp, size, wraps = lib.xp, work.layer.features, isinstance(work.symmetry, Circulant)
+
+    def apply(inputs: Inputs) -> Array:
+        table, length = inputs["table"], size if wraps else 2 * size
+        # The first row, then the first column from its end. No output meets the entry between them.
+        places = table[0] if wraps else xp.concatenate([table[0], table[:1, 0], xp.flip(table[1:, 0], (0,))])
+        product = xp.fft.rfft(inputs["x"], length) * xp.fft.rfft(lib.take(inputs["free"], places))
+        return xp.fft.irfft(product, length)[:, :size]
 
     return apply
 

@@ -13,7 +13,7 @@ from benchmarks import machine
 from benchmarks.contenders import formulas
 from benchmarks.contenders.formulas import Function
 from benchmarks.contenders.jax_program import JaxProgram
-from benchmarks.work import Conv, Inputs, Loop, Work
+from benchmarks.work import Conv, Inputs, Loop, Tied, Work
 
 # The sums of one piece of rows stay in a CPU's cache. A GPU takes far larger pieces.
 _SUMS_PER_PIECE = {"cpu": 2**20, "gpu": 2**24}
@@ -144,6 +144,15 @@ def expanded(work: Work) -> JaxProgram:
         return formulas.contracted(JAX, layer, functools.partial(formulas.expanded_sums, jnp), by_winners=True)
 
     return JaxProgram(work, jax.default_matmul_precision("highest")(formulas.function_of(JAX, work, conv)))
+
+
+def expanded_by_convolutions(work: Work) -> JaxProgram:
+    function = formulas.function_of(JAX, work, functools.partial(formulas.expanded_by_convolutions, JAX))
+    return JaxProgram(work, jax.default_matmul_precision("highest")(function))
+
+
+def by_fft(work: Tied) -> JaxProgram:
+    return JaxProgram(work, formulas.by_fft(JAX, work))
 
 
 def reference(work: Work) -> JaxProgram:

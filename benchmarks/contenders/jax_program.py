@@ -18,6 +18,8 @@ class JaxProgram:
     `options` go to XLA's compiler.
     """
 
+    temp_bytes: int | None = None
+
     def __init__(self, work: Work, function: Function, *, float64: bool = False, options: Any = None) -> None:
         self.work, self.function, self.float64, self.options = work, function, float64, options
         self.platform = jax.default_backend()
@@ -38,7 +40,8 @@ class JaxProgram:
         start = time.perf_counter()
         self._both = jax.jit(self.both_passes).lower(self.inputs, cotangent).compile(self.options)
         seconds = time.perf_counter() - start
-        self._peak_bytes = MemoryReport.from_compiled(self._both).peak_bytes
+        plan = MemoryReport.from_compiled(self._both)
+        self._peak_bytes, self.temp_bytes = plan.peak_bytes, plan.temp_bytes
         require_fit(self._peak_bytes, most_bytes)
         if not (self.float64 or isinstance(self.work, Step)):
             self._forward = jax.jit(self.function).lower(self.inputs).compile(self.options)

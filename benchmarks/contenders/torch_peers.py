@@ -11,7 +11,7 @@ from torch.nn import functional
 from benchmarks.contenders import formulas
 from benchmarks.contenders.formulas import Function
 from benchmarks.contenders.torch_program import TorchProgram
-from benchmarks.work import Conv, Work
+from benchmarks.work import Conv, Tied, Work
 
 # Eager PyTorch writes every term out, so it takes the rows in pieces: of a cache's size on a CPU.
 _TERMS_PER_PIECE = {"cpu": 2**20, "cuda": 2**28}
@@ -119,3 +119,7 @@ def cdist(work: Work) -> TorchProgram:
 
     # On a GPU, cdist's backward pass writes out every term.
     return TorchProgram(work, formulas.function_of(TORCH, work, conv), keeps_terms=torch.cuda.is_available())
+
+
+def by_fft(work: Tied) -> TorchProgram:
+    return TorchProgram(work, formulas.by_fft(TORCH, work))

@@ -28,6 +28,8 @@ _LIVE_OUTPUTS = 12
 class TorchProgram:
     """On the GPU if PyTorch sees one. `keeps_terms` says that the function may write out an array of all terms."""
 
+    temp_bytes: int | None = None
+
     def __init__(self, work: Work, function: Function, *, compiled: bool = False, keeps_terms: bool = False) -> None:
         self.work, self.function, self.compiled, self.keeps_terms = work, function, compiled, keeps_terms
         self.platform, self.device = ("gpu", "cuda") if torch.cuda.is_available() else ("cpu", "cpu")

@@ -40,7 +40,7 @@ def _engine(processor: Processor) -> llvm.ExecutionEngine:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.target_machine())
 
 
-def _load(processor: Processor, source: str) -> llvm.ExecutionEngine:
+def load(processor: Processor, source: str) -> llvm.ExecutionEngine:
     engine, module = _engine(processor), llvm.parse_assembly(source)
     module.verify()
     engine.add_module(module)
@@ -51,7 +51,7 @@ def _load(processor: Processor, source: str) -> llvm.ExecutionEngine:
 @functools.cache
 def _compiled(key: int) -> int:
     kernel, name = _kernels[key], f"memconv_{key % 2**64:x}"
-    return _load(kernel.processor, str(kernel.module(name))).get_function_address(name)
+    return load(kernel.processor, str(kernel.module(name))).get_function_address(name)
 
 
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
@@ -67,7 +67,7 @@ def _find(key: int) -> int:
 @functools.cache
 def _finder_slot() -> ctypes.c_void_p:
     """Registers the handler, and returns where it looks for `_find`."""
-    engine = _load(host(), handler.SOURCE)
+    engine = load(host(), handler.SOURCE)
     function = ctypes.CFUNCTYPE(None)(engine.get_function_address("memconv_handler"))
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(function))
     slot = ctypes.c_void_p.from_address(engine.get_global_value_address("memconv_finder"))

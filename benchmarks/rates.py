@@ -1,0 +1,90 @@
+"""How many terms a second this CPU computes, forward and backward, when all operands stay in registers."""
+
+import ctypes
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from llvmlite import ir
+
+from memconv._contraction.backends.cpu import processor, runtime
+from memconv._contraction.backends.cpu.instructions import I64, POINTER, Builder, Values, vector
+from memconv._contraction.formula import Formula
+from memconv._contraction.simplify import _times_sign
+
+# What one pass adds up, of a difference and of two factors.
+Pass = Callable[[jax.Array, jax.Array, jax.Array], Sequence[jax.Array]]
+
+_SUMS, _STEPS, _REPEATS = 10, 10**6, 7
+
+# The passes of each `Conv.kind`: the output, the input's gradient and the parameters'.
+_PASSES: dict[str, tuple[Pass, ...]] = {
+    "l1 similarity": (
+        lambda d, w, _: [w * jnp.abs(d)],
+        lambda d, w, g: [_times_sign(d, w) * g],
+        lambda d, _, g: [slope := _times_sign(d, g), slope * d],
+    ),
+    "squared similarity": (
+        lambda d, w, _: [w * d * d],
+        lambda d, w, g: [w * d * g],
+        lambda d, _, g: [slope := g * d, slope * d],
+    ),
+    "adder": (lambda d, *_: [jnp.abs(d)], lambda d, _, g: [jnp.clip(d, -1, 1) * g], lambda d, _, g: [g * d]),
+    "squared distance": (lambda d, *_: [d * d], *[lambda d, _, g: [g * d]] * 2),
+    "l1 distance": (lambda d, *_: [jnp.abs(d)], *[lambda d, _, g: [_times_sign(d, g)]] * 2),
+    "squared minimum": (lambda d, *_: [d * d],),
+    "l1 minimum": (lambda d, *_: [jnp.abs(d)],),
+}
+
+
+def _module(name: str, term: Formula, lanes: int) -> ir.Module:
+    """With `void name(float *values, int64 steps)`, which adds to `_SUMS` vectors in each step."""
+    module, kind = ir.Module(), vector(np.float32, lanes)
+    module.triple = processor.host().triple
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, I64]), name)
+    b, (values, steps) = Builder(function.append_basic_block()), function.args
+    x, t, w, g = (b.read(b.offset(values, np.float32, i * lanes), np.float32, lanes, lanes) for i in range(4))
+    register = "v" if module.triple.startswith("x86") else "w"
+
+    def step(_: object, state: Values) -> Values:
+        (x, *sums), new = state, Values()
+        while len(new) < _SUMS:
+            # No instruction, but LLVM can no longer share the terms.
+            x = b.asm(ir.FunctionType(kind, [kind]), "", f"={register},0", [x], side_effect=True)
+            for value in b.formula(term, [[b.fsub(x, t), w, g]]):
+                new.append(b.combined("sum", sums[len(new)], value, fuse=True))
+        return [x, *new]
+
+    for i, total in enumerate(b.loop(0, steps, 1, step, [x] * (1 + _SUMS))):
+        b.write(b.offset(values, np.float32, i * lanes), total, lanes)
+    b.ret_void()
+    return module
+
+
+def _seconds_per_term(name: str, one_pass: Pass, cores: int) -> float:
+    host, term = processor.host(), Formula.of(lambda values: one_pass(*values), [[np.float32] * 3])
+    assert host.registers
+    lanes = host.registers[0] // 4
+    address = runtime.load(host, str(_module(name, term, lanes))).get_function_address(name)
+    function, times = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address), []
+    with ThreadPoolExecutor(cores) as pool:
+        for _ in range(_REPEATS):
+            values, start = (
+                np.random.default_rng(0).random((cores, (1 + _SUMS) * lanes), np.float32),
+                time.perf_counter(),
+            )
+            list(pool.map(lambda row: function(row.ctypes.data, _STEPS), values))
+            times.append(time.perf_counter() - start)
+    return min(times) / (cores * _STEPS * lanes * _SUMS / len(term.results))
+
+
+def terms_per_second(cores: int) -> dict[str, float]:
+    """For each kind of term, on all cores at once. Empty without AVX-512, AVX2 or NEON."""
+    return {
+        kind: 1 / sum(_seconds_per_term(f"rate_{i}_{n}", one_pass, cores) for n, one_pass in enumerate(passes))
+        for i, (kind, passes) in enumerate(_PASSES.items())
+        if processor.host().registers
+    }
