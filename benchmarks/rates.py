@@ -1,6 +1,7 @@
 """How many terms a second this CPU computes, forward and backward, when all operands stay in registers."""
 
 import ctypes
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -52,8 +53,10 @@ def _module(name: str, term: Formula, lanes: int) -> ir.Module:
     def step(_: object, state: Values) -> Values:
         (x, *sums), new = state, Values()
         while len(new) < _SUMS:
-            # No instruction, but LLVM can no longer share the terms.
-            x = b.asm(ir.FunctionType(kind, [kind]), "", f"={register},0", [x], side_effect=True)
+            # No instruction, but LLVM can no longer share the terms, or start one before the last has ended.
+            args = [x, *new[-len(term.results) :]]
+            constraints = f"={register},0" + f",{register}" * (len(args) - 1)
+            x = b.asm(ir.FunctionType(kind, [kind] * len(args)), "", constraints, args, side_effect=True)
             for value in b.formula(term, [[b.fsub(x, t), w, g]]):
                 new.append(b.combined("sum", sums[len(new)], value, fuse=True))
         return [x, *new]
@@ -69,16 +72,16 @@ def _seconds_per_term(name: str, one_pass: Pass, cores: int) -> float:
     assert host.registers
     lanes = host.registers[0] // 4
     address = runtime.load(host, str(_module(name, term, lanes))).get_function_address(name)
-    function, times = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address), []
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
+
+    def timed(seed: int) -> float:
+        values, start = np.random.default_rng(seed).random((1 + _SUMS) * lanes, np.float32), time.thread_time()
+        function(values.ctypes.data, _STEPS)
+        return time.thread_time() - start
+
     with ThreadPoolExecutor(cores) as pool:
-        for _ in range(_REPEATS):
-            values, start = (
-                np.random.default_rng(0).random((cores, (1 + _SUMS) * lanes), np.float32),
-                time.perf_counter(),
-            )
-            list(pool.map(lambda row: function(row.ctypes.data, _STEPS), values))
-            times.append(time.perf_counter() - start)
-    return min(times) / (cores * _STEPS * lanes * _SUMS / len(term.results))
+        seconds = statistics.median(pool.map(timed, range(cores * _REPEATS)))
+    return seconds / (cores * _STEPS * lanes * _SUMS / len(term.results))
 
 
 def terms_per_second(cores: int) -> dict[str, float]:

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the defa
 
 HOST = processor.host()
 AVX2 = processor.Processor(HOST.triple, "haswell", "+avx2,+fma,+f16c")
+AVX512 = processor.Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f,+avx512dq,+avx512bw,+avx512vl")
 NEON = processor.Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 
 
@@ -175,8 +176,13 @@ def test_a_term_that_the_loops_lack_goes_to_xla():
         fn(x, kernel, implementation="cpu")
 
 
-def test_loops_compile_for_neon(fresh, launched, monkeypatch):
-    monkeypatch.setattr(processor, "host", lambda: NEON)
+def assembly(kernel):
+    return kernel.processor.target_machine().emit_assembly(llvm.parse_assembly(str(kernel.module("loops"))))
+
+
+@pytest.mark.parametrize(("target", "fused"), [(NEON, r"fmla\s+v\d+\.4s"), (AVX512, r"vfmadd\w+ps\s.*%zmm")])
+def test_loops_compile_for_other_vector_units(fresh, launched, monkeypatch, target, fused):
+    monkeypatch.setattr(processor, "host", lambda: target)
 
     def layers(x, t):
         waves = memconv.custom_conv(lambda x, t: jnp.sin(x * t), x, t.astype(jnp.bfloat16))
@@ -184,9 +190,18 @@ def test_loops_compile_for_neon(fresh, launched, monkeypatch):
 
     jax.jit(training_step(layers, 2)).lower(*shaped((64, 50, 6), (5, 6, 11)))
     assert len(launched) >= 5
-    for kernel in launched:
-        assembly = NEON.target_machine().emit_assembly(llvm.parse_assembly(str(kernel.module("loops"))))
-        assert re.search(r"fmla\s+v\d+\.4s", assembly)
+    assert all(re.search(fused, assembly(kernel)) for kernel in launched)
+
+
+@pytest.mark.parametrize("target", [dataclasses.replace(AVX2, triple=AVX512.triple), AVX512])
+@pytest.mark.parametrize("metric", ["l1", "squared_l2"])
+def test_a_wide_layer_keeps_its_sums_in_registers(fresh, launched, monkeypatch, target, metric):
+    monkeypatch.setattr(processor, "host", lambda: target)
+    jax.jit(partial(memconv.similarity_conv, metric=metric)).lower(*shaped((8, 32, 32, 64), *[(3, 3, 64, 64)] * 2))
+    loops = re.findall(r"^(\.LBB\w+):\n((?:(?!\.LBB).*\n)*?)\s+j\w+\s+\1\n", assembly(*launched), re.MULTILINE)
+    summing = [body for _, body in loops if "vfmadd" in body]
+    assert summing
+    assert not any(re.search(r"mm\d+, -?\d*\(%rsp\)", body) for body in summing)
 
 
 def test_planning_compiles_nothing_and_layers_of_one_shape_share_their_loops(launched):

@@ -7,9 +7,10 @@ from collections.abc import Collection, Sequence
 
 from memconv._contraction.backends.cpu.nest import POSITION, RESULT, Axis
 from memconv._contraction.formula import Formula
+from memconv._contraction.sums import INPUTS
 
 # What a core does in a cycle.
-_OPERATIONS, _LOADS = 3, 2
+_OPERATIONS, _LOADS = 4, 2
 # The cycles that an addition, the start of a tile, each unbroken run of its result, and a cache line take.
 _LATENCY, _TILE_START, _RUN, _LINE = 4, 12, 20, 0.5
 # The cycles that one more instruction must save in each run, to repay its compilation.
@@ -52,7 +53,7 @@ class Work:
         values = collections.Counter(min(term.ops[i].groups) for i in handed if len(term.ops[i].groups) == 1)
         additions = sum(term.ops[i].name != "mul" for i in term.results)
         constants = {op.bits or op.name for op in term.ops if op.name in ("constant", "abs")}
-        spare = 1 + min(len(constants), 6)
+        spare = 1 + min(max(len(constants), 1), 6)
         ending = sum(_WEIGHTS.get(op.name, 1) for op in step.ops) if step else 4 * len(term.results)
         return cls(operations, values, additions, len(term.results), spare, ending)
 
@@ -128,14 +129,18 @@ def cycles(axes: Sequence[Axis], unrolls: Unrolls, work: Work, held: int, regist
             inner += count * distinct(groups)
         else:
             outer += count * distinct(groups)
-    # What stays the same along the sum is read from the stack if no register is left.
-    loads = sum(loaded) - steady + 2 * max(steady - max(free, 0), 0)
+    # What stays the same along the sum is read from the stack if no register is left. The input, which a term usually
+    # subtracts from, then takes an instruction of its own.
+    loads = sum(loaded) - steady + max(steady - max(free, 0), 0) * (1 if streams[INPUTS] else 2)
     # A vector that slides by less than its length often straddles two cache lines.
     moves = {g: summed[-1].strides[g] * summed[-1].lanes for g in moving if axes[-1].strides[g]}
     loads += sum(loaded[g] for g, move in moves.items() if 0 < move < axes[-1].lanes)
     cached = packs or (folds and steps < _PACKED_STEPS)
     waiting = _LINE * sum(work.values[g] * lines(g) for g in moving if not (cached and g == held))
-    step = max(inner / _OPERATIONS + loads / (4 * _LOADS) + waiting + 0.5, loads / _LOADS, _LATENCY * size / tile)
+    # Where positions and taps meet, several terms of a step wait for one sum.
+    meeting = [unroll for i, unroll in unrolls.items() if axes[i].shared and axes[i].lanes == 1]
+    chain = min(meeting, default=1) if size > distinct([RESULT, POSITION], True) else 1
+    step = max(inner / _OPERATIONS + loads / (4 * _LOADS) + waiting + 0.5, loads / _LOADS, _LATENCY * chain)
     ending = work.ending + 10 * work.results * (axes[-1].role == "summed" or collides)
     runs = tile / unrolls.get(len(axes) - 1, 1) if axes[-1].role != "summed" and counts[-1] > 1 and not folds else 1
     outer = _TILE_START + _RUN * runs + (outer + tile * ending) / _OPERATIONS + steady / _LOADS
