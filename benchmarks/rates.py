@@ -12,52 +12,47 @@ import numpy as np
 from llvmlite import ir
 
 from memconv._contraction.backends.cpu import processor, runtime
-from memconv._contraction.backends.cpu.instructions import I64, POINTER, Builder, Values, vector
+from memconv._contraction.backends.cpu.instructions import I64, POINTER, Builder, Values
 from memconv._contraction.formula import Formula
 from memconv._contraction.simplify import _times_sign
 
-# What one pass adds up, of a difference and of two factors.
-Pass = Callable[[jax.Array, jax.Array, jax.Array], Sequence[jax.Array]]
+# What one pass adds up, of the input, what it is compared with, and two factors.
+Pass = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], Sequence[jax.Array]]
 
 _SUMS, _STEPS, _REPEATS = 10, 10**6, 7
 
-# The passes of each `Conv.kind`: the output, the input's gradient and the parameters'.
+# The passes of each `Conv.kind`: the output, the input's gradient and the parameters'. Where a layer has no weights,
+# `w` stands for a factor of 1 that moves an addition to the idle multipliers.
+_L1, _SQUARE = (lambda x, t, w, g: [w * jnp.abs(x - t)]), (lambda x, t, w, g: [(x - t) * (x - t)])
+_L1_SLOPE, _SQUARE_SLOPE = (lambda x, t, w, g: [_times_sign(x - t, w) * g]), (lambda x, t, w, g: [g * (x - t)])
 _PASSES: dict[str, tuple[Pass, ...]] = {
-    "l1 similarity": (
-        lambda d, w, _: [w * jnp.abs(d)],
-        lambda d, w, g: [_times_sign(d, w) * g],
-        lambda d, _, g: [slope := _times_sign(d, g), slope * d],
-    ),
+    "l1 similarity": (_L1, _L1_SLOPE, lambda x, t, w, g: [slope := _times_sign(x - t, g), slope * (x - t)]),
     "squared similarity": (
-        lambda d, w, _: [w * d * d],
-        lambda d, w, g: [w * d * g],
-        lambda d, _, g: [slope := g * d, slope * d],
+        lambda x, t, w, g: [w * (x - t) * (x - t)],
+        lambda x, t, w, g: [w * (x - t) * g],
+        lambda x, t, w, g: [slope := g * (x - t), slope * (x - t)],
     ),
-    "adder": (lambda d, *_: [jnp.abs(d)], lambda d, _, g: [jnp.clip(d, -1, 1) * g], lambda d, _, g: [g * d]),
-    "squared distance": (lambda d, *_: [d * d], *[lambda d, _, g: [g * d]] * 2),
-    "l1 distance": (lambda d, *_: [jnp.abs(d)], *[lambda d, _, g: [_times_sign(d, g)]] * 2),
-    "squared minimum": (lambda d, *_: [d * d],),
-    "l1 minimum": (lambda d, *_: [jnp.abs(d)],),
+    "adder": (_L1, lambda x, t, w, g: [jnp.clip(w * x - t, -1, 1) * g], _SQUARE_SLOPE),
+    "squared distance": (_SQUARE, _SQUARE_SLOPE, _SQUARE_SLOPE),
+    "l1 distance": (_L1, _L1_SLOPE, _L1_SLOPE),
+    "squared minimum": (_SQUARE,),
+    "l1 minimum": (_L1,),
 }
 
 
 def _module(name: str, term: Formula, lanes: int) -> ir.Module:
     """With `void name(float *values, int64 steps)`, which adds to `_SUMS` vectors in each step."""
-    module, kind = ir.Module(), vector(np.float32, lanes)
+    module = ir.Module()
     module.triple = processor.host().triple
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, I64]), name)
     b, (values, steps) = Builder(function.append_basic_block()), function.args
     x, t, w, g = (b.read(b.offset(values, np.float32, i * lanes), np.float32, lanes, lanes) for i in range(4))
-    register = "v" if module.triple.startswith("x86") else "w"
 
     def step(_: object, state: Values) -> Values:
         (x, *sums), new = state, Values()
         while len(new) < _SUMS:
-            # No instruction, but LLVM can no longer share the terms, or start one before the last has ended.
-            args = [x, *new[-len(term.results) :]]
-            constraints = f"={register},0" + f",{register}" * (len(args) - 1)
-            x = b.asm(ir.FunctionType(kind, [kind] * len(args)), "", constraints, args, side_effect=True)
-            for value in b.formula(term, [[b.fsub(x, t), w, g]]):
+            x = b.unknown(x, *(new or sums)[-len(term.results) :])  # Else LLVM would compute one term for all sums.
+            for value in b.formula(term, [[x, t, w, g]]):
                 new.append(b.combined("sum", sums[len(new)], value, fuse=True))
         return [x, *new]
 
@@ -68,7 +63,7 @@ def _module(name: str, term: Formula, lanes: int) -> ir.Module:
 
 
 def _seconds_per_term(name: str, one_pass: Pass, cores: int) -> float:
-    host, term = processor.host(), Formula.of(lambda values: one_pass(*values), [[np.float32] * 3])
+    host, term = processor.host(), Formula.of(lambda values: one_pass(*values), [[np.float32] * 4])
     assert host.registers
     lanes = host.registers[0] // 4
     address = runtime.load(host, str(_module(name, term, lanes))).get_function_address(name)

@@ -1,15 +1,8 @@
-"""Ways to steer XLA's CPU compiler. None changes a value."""
-
-from typing import Any
+"""The one way in which loops outside the CPU's back end steer XLA's CPU compiler. It changes no value."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-
-
-def written(tree: Any) -> Any:
-    """`tree`, written to memory as it is. A loop that XLA fuses with a reshape or a gather is not vectorised."""
-    return lax.optimization_barrier(tree)
 
 
 def threaded(index: jax.Array) -> jax.Array:

@@ -17,12 +17,25 @@ _LATENCY, _TILE_START, _RUN, _LINE = 4, 12, 20, 0.5
 _COMPILING = 300
 # Operations that count as other than one.
 _WEIGHTS = {"constant": 0, "operand": 0, "bitcast_convert_type": 0, "xor": 0, "neg": 0, "div": 10, "sqrt": 14}
+_ON_ADDERS, _ON_MULTIPLIERS, SUM = ("add", "sub", "max", "min"), ("mul", "fused"), -1
 _UNROLLS = (2, 3, 4, 5, 6, 7, 8, 10, 12)
 # With fewer summed steps, the held operand is read where it lies, and each array in its own order.
 _PACKED_STEPS = 16
 
 # How many vectors a tile has along some of the axes.
 Unrolls = dict[int, int]
+
+
+def for_multipliers(term: Formula) -> int | None:
+    """An operation that should run as a multiply-add with 1, or `SUM` for the addition of the term to its sum.
+
+    Recent x86 cores have adders beside their multipliers, which a term such as |x − t| would leave idle.
+    """
+    each = [(i, op.name) for i, op in enumerate(term.ops) if len(op.groups) > 1 and op.dtype.kind == "f"]
+    additions = sum(term.ops[i].name != "mul" for i in term.results)
+    if additions + sum((name in _ON_ADDERS) - (name in _ON_MULTIPLIERS) for _, name in each) < 2:
+        return None
+    return SUM if additions else next((i for i, name in each if name == "sub"), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +66,7 @@ class Work:
         values = collections.Counter(min(term.ops[i].groups) for i in handed if len(term.ops[i].groups) == 1)
         additions = sum(term.ops[i].name != "mul" for i in term.results)
         constants = {op.bits or op.name for op in term.ops if op.name in ("constant", "abs")}
-        spare = 1 + min(max(len(constants), 1), 6)
+        spare = 1 + min(max(len(constants) + (for_multipliers(term) is not None), 1), 6)
         ending = sum(_WEIGHTS.get(op.name, 1) for op in step.ops) if step else 4 * len(term.results)
         return cls(operations, values, additions, len(term.results), spare, ending)
 
@@ -131,7 +144,7 @@ def cycles(axes: Sequence[Axis], unrolls: Unrolls, work: Work, held: int, regist
             outer += count * distinct(groups)
     # What stays the same along the sum is read from the stack if no register is left. The input, which a term usually
     # subtracts from, then takes an instruction of its own.
-    loads = sum(loaded) - steady + max(steady - max(free, 0), 0) * (1 if streams[INPUTS] else 2)
+    loads = sum(loaded) - steady + max(steady - max(free, 0), 0) * (1.5 if streams[INPUTS] else 2)
     # A vector that slides by less than its length often straddles two cache lines.
     moves = {g: summed[-1].strides[g] * summed[-1].lanes for g in moving if axes[-1].strides[g]}
     loads += sum(loaded[g] for g, move in moves.items() if 0 < move < axes[-1].lanes)

@@ -142,6 +142,12 @@ class Builder(ir.IRBuilder):
             value = self.combined(combine, self.lanes(value, range(half)), self.lanes(value, range(half, 2 * half)))
         return value
 
+    def unknown(self, value: ir.Value, *after: ir.Value) -> ir.Value:
+        """`value`, about which LLVM knows nothing, at no cost. It is not ready until `after` are."""
+        register, args = "v" if self.module.triple.startswith("x86") else "w", [value, *after]
+        kind = ir.FunctionType(value.type, [a.type for a in args])
+        return self.asm(kind, "", f"={register},0" + f",{register}" * len(after), args, side_effect=bool(after))
+
     def convert(self, value: ir.Value, dtype: np.dtype) -> ir.Value:
         """A float, as one that may be wider."""
         return self.fpext(value, vector(dtype, value.type.count))

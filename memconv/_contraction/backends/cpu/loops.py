@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
+from memconv._contraction.backends.cpu.costs import SUM, for_multipliers
 from memconv._contraction.backends.cpu.instructions import I64, POINTER, Builder, Index, Values, constant, vector
 from memconv._contraction.backends.cpu.nest import EXAMPLE, RESULT
 from memconv._contraction.backends.cpu.plan import PANEL, packed
@@ -78,7 +79,10 @@ class Terms:
                 pending += missing
             else:
                 args = [known[self.key(i, point)] for i in op.args]
-                known[key] = b.operation(self.ops, pending[-1], args, lanes, not self.loops.kernel.exact)
+                if self.ops is self.loops.term.ops and pending[-1] == self.loops.multiplied:
+                    known[key] = b.math("fma", b.fneg(args[1]), self.loops.one, args[0])
+                else:
+                    known[key] = b.operation(self.ops, pending[-1], args, lanes, not self.loops.kernel.exact)
         return known[self.key(index, point)]
 
 
@@ -90,6 +94,9 @@ class Loops:
         self.rows, self.columns, self.summed = (
             [i for i, axis in enumerate(self.axes) if axis.role == role] for role in ("row", "column", "summed")
         )
+        has_adders = kernel.processor.triple.startswith("x86") and kernel.combine == "sum" and self.lanes > 1
+        self.multiplied = for_multipliers(self.term) if has_adders else None
+        self.one = None if self.multiplied is None else b.unknown(constant(vector(self.dtype, self.lanes), 1.0))
         self.panel = b.alloca(ir.IntType(8), PANEL)
         self.panel.type, self.panel.align = POINTER, 64
         arrays = (b.load(b.offset(function.args[0], np.int64, i), typ=POINTER) for i in itertools.count())
@@ -209,7 +216,10 @@ class Loops:
             cursor = self._slots(spans, cursor, unpack) if self.plan.packs else cursor
             for point in self.points(spans, order):
                 for n, index in enumerate(results, places[self.place(point)]):
-                    new = b.combined(kernel.combine, sums[n], terms.value(index, point), fuse=not kernel.exact)
+                    if self.multiplied == SUM and self.term.ops[index].name != "mul":
+                        new = b.math("fma", terms.value(index, point), self.one, sums[n])
+                    else:
+                        new = b.combined(kernel.combine, sums[n], terms.value(index, point), fuse=not kernel.exact)
                     partial = across and point.width < self.lanes
                     sums[n] = b.select(b.mask(point.width, self.lanes), new, sums[n]) if partial else new
             return [*sums, cursor]
