@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from checks import assert_matches, normal, random_geometry, seeds
+from checks import assert_close, assert_matches, normal, random_geometry, seeds, training_step
 
 import memconv
 from memconv._contraction.backends import pallas, xla
@@ -16,7 +16,7 @@ from memconv._reductions import distances, reductions
 @pytest.fixture
 def tiny_limits(monkeypatch):
     for module, limits in {
-        xla: {"_FUSED_BLOCK": 64, "_WRITTEN_BLOCK": 200},
+        xla: {"_FUSED_BLOCK": 64, "_CPU_BLOCK": 64, "_STEP_TERMS": 3, "_FEW_TERMS": 0},
         pallas: {"_SMALLEST_COPY": 24, "_LARGEST_ARRAY": 48},
         reductions: {"_BLOCK": 16},
         distances: {"_BLOCK": 40},
@@ -43,6 +43,21 @@ def test_blocks_of_kernels(kernels, tiny_limits, seed):
 @pytest.mark.parametrize("seed", seeds(4))
 def test_blocks_of_xla(tiny_limits, seed):
     check_similarity(seed + 500, **({"strides": 1} if seed % 2 == 0 else {}))
+
+
+@pytest.mark.parametrize(("reduce", "normalize"), [("min", False), ("mean", True)])
+def test_blocks_of_a_fold_in_xla(tiny_limits, reduce, normalize):
+    x, kernel = normal(np.random.default_rng(0), (3, 23, 4), (5, 2, 6))
+    options = {"reduce": reduce, "normalize": normalize, "feature_group_count": 2}
+    y = memconv.distance_conv(x, kernel, implementation="xla", **options)
+    assert_close(y, oracle.distance(x, kernel, **options)[0])
+
+
+def test_steps_of_xla_find_the_winners_of_a_maximum_again(tiny_limits):
+    args = normal(np.random.default_rng(0), (3, 11, 2), (4, 2, 3), (4, 2, 3))
+    fn = partial(memconv.custom_conv, lambda x, t, w: w * x - t, combine="max")
+    found, want = (jax.jit(training_step(partial(fn, implementation=name), 3))(*args) for name in ("xla", "reference"))
+    jax.tree.map(assert_close, found, want)
 
 
 @pytest.mark.parametrize("seed", seeds(8))
