@@ -12,7 +12,7 @@ from benchmarks.contenders import CONTENDERS, formulas
 from benchmarks.contenders.jax_peers import JAX
 from benchmarks.contenders.jax_program import JaxProgram
 from benchmarks.measure import measure, sampled, timed_again
-from benchmarks.program import TooLargeError
+from benchmarks.program import VALUE, TooLargeError
 from benchmarks.work import Conv, inputs_of
 from benchmarks.worker import reference_samples
 
@@ -77,6 +77,20 @@ def test_the_expanded_square_is_timed_with_its_error():
     assert found.error > 1e-3
 
 
+@pytest.mark.parametrize(
+    ("case", "peer"),
+    [
+        ("tied-circulant", "jax-fft"),
+        ("tied-toeplitz", "jax-fft"),
+        ("squared", "expanded-conv"),
+        ("random-distance", "expanded-conv"),
+    ],
+)
+def test_a_peer_with_other_arithmetic_is_right(case, peer):
+    work = TINY[case].work
+    assert measured(BY_NAME[peer].build(work), work, reference_samples(work, math.inf)).error < 1e-4
+
+
 def test_a_plan_that_does_not_fit_is_refused():
     with pytest.raises(TooLargeError, match=r"plans [\d.]+ kB"):
         JaxProgram(LAYER, PLAIN).compile(100)
@@ -96,5 +110,6 @@ def test_every_installed_contender_is_right(name):
     expected = reference_samples(case.work, math.inf)
     for contender in case.entrants("cpu"):
         if contender.installed and contender.role in ("ours", "exact") and "compile" not in contender.name:
-            found = measured(contender.build(case.work), case.work, expected)
+            wanted = {VALUE: expected[VALUE]} if contender.forward_only else expected
+            found = measured(contender.build(case.work), case.work, wanted)
             assert found.status == "ok", (contender.name, found.detail)

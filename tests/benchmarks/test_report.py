@@ -4,9 +4,11 @@ import pytest
 
 from benchmarks import report
 from benchmarks.cases import all_cases
+from benchmarks.rates import _PASSES
 from benchmarks.results import CaseResult, Machine, Measurement, Results
 from benchmarks.runner import waves
-from benchmarks.targets import TARGETS
+from benchmarks.targets import TARGETS, WIDE_LAYER
+from benchmarks.work import terms_by_kind
 
 MACHINE = Machine(
     platform="cpu",
@@ -29,10 +31,14 @@ def case_result(work="work", **seconds):
     return CaseResult(work=work, instructions=5 * 10**8, least_bytes=10**8, contenders=contenders)
 
 
+def summary_row(results, work):
+    (row,) = (line for line in report.summary(results).splitlines() if work in line)
+    return [cell.strip() for cell in row.split("|")[3:5]]
+
+
 def step_verdict(**cases):
     results = Results(machine=MACHINE, cases={name.replace("_", "-"): result for name, result in cases.items()})
-    (row,) = (line for line in report.summary(results).splitlines() if "ResNet-18 step" in line)
-    return [cell.strip() for cell in row.split("|")[3:5]]
+    return summary_row(results, "ResNet-18 step")
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
@@ -82,6 +88,30 @@ def test_a_section_shows_shares_cuts_and_missing_peers_as_plain_text():
     text = report.full_tables(Results(machine=MACHINE, cases={"similarity": result}))
     for part in ("50% of instructions", r"U\[B\] (batch cut from 128)", "Not installed: torch.compile", "&lt;CPU&gt;"):
         assert part in text
+
+
+def test_a_median_is_judged_in_place_of_each_case():
+    wide = [case.name for case in all_cases("cpu") if WIDE_LAYER[0] in case.targets]
+    cases = {name: case_result(memconv=1, jax_custom_vjp=9, torch_compile=2.5 + (i > 9)) for i, name in enumerate(wide)}
+    results = Results(machine=MACHINE, cases=cases)
+    assert summary_row(results, "at the median")[0] == "3.50×"
+    results.cases = {name: cases[name] for name in wide[:11]}
+    assert summary_row(results, "at the median") == ["2.50×", "no"]
+
+
+def test_the_fastest_expanded_square_is_shown_with_its_error():
+    result = case_result(memconv=2, expanded=4, expanded_conv=1)
+    result.contenders["expanded-conv"].error = 0.3
+    results = Results(machine=MACHINE, cases={"squared": result})
+    assert "1,000 (error 3e-01)" in report.full_tables(results)
+    assert summary_row(results, "expanded square") == ["0.50×", "no: missed in 1 of 1, most in squared"]
+
+
+def test_a_cpu_has_a_limit_for_each_kind_of_term():
+    rates = {"instructions_per_second": 0, "terms_per_second": {"adder": 100, "l1 similarity": 50}}
+    result = case_result(memconv=4).model_copy(update={"terms": {"adder": 100, "l1 similarity": 100}})
+    assert MACHINE.model_copy(update=rates).shares(result, "memconv")["instructions"] == 0.75
+    assert {kind for case in all_cases("cpu") for kind in terms_by_kind(case.work)} <= _PASSES.keys()
 
 
 def test_merging_keeps_other_contenders_of_the_same_work_only():
