@@ -66,7 +66,8 @@ class Work:
         values = collections.Counter(min(term.ops[i].groups) for i in handed if len(term.ops[i].groups) == 1)
         additions = sum(term.ops[i].name != "mul" for i in term.results)
         constants = {op.bits or op.name for op in term.ops if op.name in ("constant", "abs")}
-        spare = 1 + min(max(len(constants) + (for_multipliers(term) is not None), 1), 6)
+        is_long = sum(len(op.groups) > 1 for op in term.ops) > 2
+        spare = 1 + min(max(len(constants) + (for_multipliers(term) is not None), is_long), 6)
         ending = sum(_WEIGHTS.get(op.name, 1) for op in step.ops) if step else 4 * len(term.results)
         return cls(operations, values, additions, len(term.results), spare, ending)
 
@@ -122,8 +123,9 @@ def cycles(axes: Sequence[Axis], unrolls: Unrolls, work: Work, held: int, regist
 
     def lines(group: int) -> float:
         """How many new cache lines a step meets."""
-        apart = math.prod(unrolls[i] for i in unrolls if axes[i].strides[group] * axes[i].lanes >= 8)
-        return apart * min(summed[-1].strides[group] * summed[-1].lanes / 16, 1)
+        apart = math.prod(n for i, n in unrolls.items() if axes[i].strides[group] >= 8 and axes[i].lanes == 1)
+        wide = -(-unrolls.get(len(axes) - 1, 1) * axes[-1].lanes // 16) if axes[-1].strides[group] else 1
+        return apart * wide * min(summed[-1].strides[group] * summed[-1].lanes / 16, 1)
 
     size, tile = math.prod(unrolls.values()), distinct([RESULT, POSITION])
     loaded = [work.values[group] * distinct([group]) for group in range(RESULT)]
@@ -132,7 +134,8 @@ def cycles(axes: Sequence[Axis], unrolls: Unrolls, work: Work, held: int, regist
     # Registers hold the sums, and a step's values: of the group with the most, only those of one vector at a time.
     free = registers - distinct([RESULT, POSITION], True) * work.results - work.spare
     free -= sum(work.values[g] * (1 if g == moving[-1] else distinct([g], True)) for g in moving)
-    if free < 0 and size > 1:
+    # Without some slack, LLVM puts sums on the stack in place of what stays the same.
+    if size > 1 and (free < 0 or (steady > free and free + work.spare < work.results + 4)):
         return math.inf, False
     inner, outer = work.additions * distinct(range(POSITION + 1)), 0.0
     for groups, count in work.operations.items():
@@ -144,7 +147,7 @@ def cycles(axes: Sequence[Axis], unrolls: Unrolls, work: Work, held: int, regist
             outer += count * distinct(groups)
     # What stays the same along the sum is read from the stack if no register is left. The input, which a term usually
     # subtracts from, then takes an instruction of its own.
-    loads = sum(loaded) - steady + max(steady - max(free, 0), 0) * (1.5 if streams[INPUTS] else 2)
+    loads = sum(loaded) - steady + max(steady - max(free, 0), 0) * (1 if streams[INPUTS] else 2)
     # A vector that slides by less than its length often straddles two cache lines.
     moves = {g: summed[-1].strides[g] * summed[-1].lanes for g in moving if axes[-1].strides[g]}
     loads += sum(loaded[g] for g, move in moves.items() if 0 < move < axes[-1].lanes)
@@ -154,8 +157,10 @@ def cycles(axes: Sequence[Axis], unrolls: Unrolls, work: Work, held: int, regist
     meeting = [unroll for i, unroll in unrolls.items() if axes[i].shared and axes[i].lanes == 1]
     chain = min(meeting, default=1) if size > distinct([RESULT, POSITION], True) else 1
     step = max(inner / _OPERATIONS + loads / (4 * _LOADS) + waiting + 0.5, loads / _LOADS, _LATENCY * chain)
+    tails = [(axes[i].vectors % n * counts[i] / axes[i].vectors, counts[i]) for i, n in unrolls.items()]
+    step += sum(max(_LATENCY + 1 - step * share, 0) / count for share, count in tails if share)  # A short tile waits.
     ending = work.ending + 10 * work.results * (axes[-1].role == "summed" or collides)
-    runs = tile / unrolls.get(len(axes) - 1, 1) if axes[-1].role != "summed" and counts[-1] > 1 and not folds else 1
+    runs = tile * counts[-1] / axes[-1].vectors if axes[-1].role != "summed" and counts[-1] > 1 and not folds else 1
     outer = _TILE_START + _RUN * runs + (outer + tile * ending) / _OPERATIONS + steady / _LOADS
     ragged = sum(0 < axis.size % (axis.lanes * unrolls.get(i, 1)) < axis.size for i, axis in enumerate(axes))
     code = 2**ragged * size * (sum(work.operations.values()) + ending)
