@@ -88,7 +88,8 @@ def _scattered(
     work, tile, walked = plan.work, plan.tile, layer.walked(plan, statistics)
     moving, along_rows = len(walked.moving), counts[0] + counts[1]
 
-    def body(block: Arrays, walked: Walked, more: Any, totals: Sequence[Ref]) -> None:
+    def body(block: Arrays, walked: Walked, more: Any, stacks: Sequence[Ref]) -> None:
+        totals = [stack.at[i] for stack in stacks for i in range(stack.shape[0])]
         run, row_tile, group, column_tile = block
         place = plan.place(group, run, row_tile, column_tile)
         resident, counted = cotangents(walked, place, row_tile, more)
@@ -113,10 +114,10 @@ def _scattered(
         skeleton.walk((0, plan.lines), plan.steps, 1, line, None)
 
     # Each lane along the rows has a copy of a kernel's gradient.
-    totals = [jnp.zeros(walked.moving[0].shape, jnp.float32)] * along_rows
-    totals += [jnp.zeros((tile.row_lanes, *walked.kernels[0].shape), jnp.float32)] * counts[2]
+    shapes = (along_rows, *walked.moving[0].shape), (counts[2], tile.row_lanes, *walked.kernels[0].shape)
+    stacks = [jnp.zeros(shape, jnp.float32) for shape in shapes if shape[0]]
     grid = (plan.runs.count, plan.row_tiles, plan.groups, plan.column_tiles)
-    totals = skeleton.launch(name, work, body, grid, [walked, more], totals)
+    totals = [a for stack in skeleton.launch(name, work, body, grid, [walked, more], stacks) for a in stack]
 
     def restored(arrange: Callable[[jax.Array], jax.Array], like: jax.Array, total: jax.Array) -> jax.Array:
         return jax.linear_transpose(arrange, jax.ShapeDtypeStruct(like.shape, jnp.float32))(total)[0]
