@@ -14,6 +14,7 @@ from memconv.memory._residuals import saved_residuals
 from memconv.memory._tables import format_bytes, make_table
 from memconv.memory._targets import TARGETS, target_devices
 
+from .budget import loss_function
 from .cli import byte_size, split_overrides
 from .compare_measure import COLUMNS, measure, title_and_caption
 from .compare_plot import check_path, save_plot
@@ -22,7 +23,7 @@ from .config_files import load_config
 from .display import console, say
 from .errors import UserError
 from .planning import largest_batch, plan_if_possible, twins
-from .step import abstract_training, loss_function, with_shape
+from .step import abstract_training, tree_bytes, with_shape
 
 _BYTE_COLUMNS = {
     "parameter_bytes": "params",
@@ -77,6 +78,13 @@ def run(args: argparse.Namespace) -> None:
         _show(rows, target, args.fit)
     if args.plot:
         save_plot(rows, target, args.plot.expanduser())
+    # A plain formula may well be too large, and with --fit so may any: the table then answers the question.
+    unplanned = [row for row in rows if row["peak_bytes"] is None and row["form"] != "plain formula"]
+    if unplanned and args.fit is None:
+        raise UserError(
+            f"{unplanned[0]['config']}: a step at train.batch_size = {unplanned[0]['batch_size']} is too large for XLA "
+            f"to compile for {target}. Lower it, or plan for a card with --target"
+        )
 
 
 def _networks(names: list[str], overrides: list[str]) -> list[_Network]:
@@ -98,21 +106,17 @@ def _check_target(target: str | None) -> None:
         raise UserError(str(error)) from error
 
 
-def _tree_bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
 def _plan(config: Config, label: str, target: str | None, fit: int | None) -> dict[str, Any]:
     """The figures that need no run."""
     say(f"Planning {label}")
     state = abstract_training(config).abstract_state
-    loss, args = loss_function(config)
+    loss, args = loss_function(config, target)
     plan = plan_if_possible(config, target)
     figures = {
         "batch_size": config.train.batch_size,
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
-        "parameter_bytes": _tree_bytes(state.params),
-        "optimizer_bytes": _tree_bytes(state.opt_state),
+        "parameter_bytes": tree_bytes(state.params),
+        "optimizer_bytes": tree_bytes(state.opt_state),
         "activation_bytes": saved_residuals(loss, *args, argnums=0, target=target).activation_bytes,
         "temp_bytes": plan and plan.temp_bytes,
         "peak_bytes": plan and plan.peak_bytes,

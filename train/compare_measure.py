@@ -15,11 +15,12 @@ from memconv.memory._report import MemoryReport
 from memconv.memory._tables import format_bytes
 from memconv.memory._targets import compile_here
 
+from .budget import abstract_step
 from .config import Config
 from .devices import Devices
 from .display import say
 from .errors import is_out_of_memory
-from .step import abstract_step, abstract_training
+from .step import abstract_training
 
 _MOST_STEPS, _MOST_SECONDS = 20, 2.0
 _UNMEASURED = dict.fromkeys(("device", "skipped", "step_seconds", "allocated_bytes", "reserved_bytes", "process_bytes"))
@@ -82,7 +83,7 @@ def _process_peak() -> int | None:
 
 
 def _run_steps(config: Config) -> dict[str, Any]:
-    jitted, shapes = abstract_step(config)
+    jitted, shapes, _ = abstract_step(config)
     step = compile_here(jitted, *shapes)
     if reason := too_large(MemoryReport.from_compiled(step).peak_bytes):
         return {"skipped": reason}

@@ -3,7 +3,7 @@
 import itertools
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator, model_validator
 
 from memconv.models._arrays import Layout
 from memconv.models._spec import ModelSpec
@@ -112,6 +112,9 @@ class TrainConfig(_Section):
     accumulate: int = Field(
         default=1, ge=1, description="Parts that a batch is run in, to save memory. Batch norm sees one part at a time."
     )
+    memory_budget: ByteSize | None = Field(
+        default=None, gt=0, description="The most that a step may take on each device, as `8GB`. It recomputes to fit."
+    )
     label_smoothing: float = Field(
         default=0.0, ge=0, lt=1, description="The share of each label spread over all classes."
     )
@@ -149,6 +152,10 @@ class Config(_Section):
         """A checked copy with some keys changed, as in `config.replace(train={"batch_size": 64})`."""
         table = self.model_dump()
         return Config.model_validate(table | {name: table[name] | keys for name, keys in sections.items()})
+
+    def without_budget(self) -> "Config":
+        """The same run: a budget suits a machine, and leaves the result as it is."""
+        return self.replace(train={"memory_budget": None})
 
     def flat(self) -> dict[str, Any]:
         """Each `section.key` and its value."""

@@ -69,7 +69,7 @@ def continued(config: Config, record: RunRecord, folder: Path) -> Config:
         longer = stored
     if options.epochs >= stored.train.epochs and options.restarts in ((), stored.train.restarts):
         config = config.replace(train={"restarts": longer.train.restarts})
-    if changed := differences(longer, config):
+    if changed := differences(longer.without_budget(), config.without_budget()):
         raise UserError(
             f"{folder}: holds a run with a different config: {changed}. Choose another --out, or resume it with "
             f"`memconv train {folder / 'config.toml'} --out {folder}`"
@@ -79,12 +79,12 @@ def continued(config: Config, record: RunRecord, folder: Path) -> Config:
 
 def default_folder(name: str, config: Config) -> Path:
     """A folder of its own for each config, so that the same command resumes and another starts afresh."""
-    stem = Path(name).stem
+    stem, config = Path(name).stem, config.without_budget()
     own = Path("runs") / f"{stem}-{hashlib.sha256(to_toml(config).encode()).hexdigest()[:8]}"
     # The digest of a config changes when a release adds a key.
     for folder in [] if own.exists() else sorted(own.parent.glob(f"{glob.escape(stem)}-{'[0-9a-f]' * 8}")):
         with contextlib.suppress(UserError, UnreadableError):
             record = read_record(folder)
-            if continued(config, record, folder) == stored_config(record, folder):
+            if continued(config, record, folder) == stored_config(record, folder).without_budget():
                 return folder
     return own

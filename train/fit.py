@@ -23,4 +23,5 @@ def does_not_fit(config: Config, devices: int, needed: int | None, limit: int) -
     batch = devices * largest_batch(per_device(config, devices), int(0.9 * limit), exact=False)
     if not batch:
         return UserError(f"{problem}. No batch fits: lower model.width, data.size or data.resident_mb")
-    return UserError(f"{problem}. train.batch_size={batch} fits; train.accumulate or model.policy saves memory too")
+    others = "train.accumulate" if config.train.memory_budget else "train.memory_budget or train.accumulate"
+    return UserError(f"{problem}. train.batch_size={batch} fits; {others} may keep the batch")

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from memconv.memory._report import MemoryReport
+from memconv.memory import Fitted, MemoryReport
+from memconv.memory._tables import format_bytes
 from memconv.memory._targets import compile_here
 from memconv.models._run_format import Divergence, Progress, RunRecord
 
 from .board import Log
+from .budget import make_step
 from .config import Config
 from .data.batches import Feeder, training_order
 from .data.dataset import Dataset
@@ -66,11 +68,14 @@ class Loop:
             for size in (options.batch_size, options.part_size)
         )
         limit = None if memory_limit is None else memory_limit - self.dataset.device_bytes
+        budget: int | None = options.memory_budget
         report = None
+        if budget and limit is not None:
+            budget = min(budget, max(limit, 0))
         try:
             with jax.set_mesh(devices.mesh):
-                step = jax.jit(training.step, donate_argnums=0, out_shardings=devices.replicated)
-                self._step = compile_here(step, state, *batch)
+                step = make_step(training, (state, *batch), budget, out_shardings=devices.replicated)
+                self._step = compile_here(step.jitted, *step.shapes)
             report = MemoryReport.from_compiled(self._step)
         except jax.errors.JaxRuntimeError as error:
             if limit is None or not is_out_of_memory(error):
@@ -78,6 +83,9 @@ class Loop:
         if limit is not None and (report is None or report.peak_bytes > limit):
             raise does_not_fit(self.config, devices.count, report.peak_bytes if report else None, limit)
         assert report
+        if isinstance(step.loss, Fitted):
+            share = step.loss.extra_flops / step.loss.flops
+            say(f"To fit in {format_bytes(budget)}, the step recomputes: {share:.0%} more operations")
         with jax.set_mesh(devices.mesh):
             if self._averages_lag:
                 statistics = jax.jit(training.statistics, out_shardings=devices.replicated)

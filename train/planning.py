@@ -8,9 +8,10 @@ import jax
 
 from memconv.memory._report import MemoryReport, memory_report
 
+from .budget import abstract_step
 from .config import MAX_BATCH, Config
 from .errors import is_out_of_memory
-from .step import abstract_step, with_shape
+from .step import with_shape
 
 _INTERPOLATIONS = 8
 
@@ -19,6 +20,7 @@ def twins(config: Config) -> dict[str, Config]:
     """The networks that a config's memory is set beside. A user's own layer has no known plain formula."""
     if config.model.conv == "ordinary":
         return {}
+    config = config.without_budget()
     return ({} if config.model.is_own else {"plain formula": _plain(config)}) | {"ordinary": _ordinary(config)}
 
 
@@ -35,8 +37,8 @@ def _ordinary(config: Config) -> Config:
 @functools.cache
 def plan(config: Config, target: str | None = None) -> MemoryReport:
     """XLA's plan for one training step on one device: this machine's, or the card `target`."""
-    step, args = abstract_step(config)
-    return memory_report(step, *args, target=target)
+    step = abstract_step(config, target)
+    return memory_report(step.jitted, *step.shapes, target=target)
 
 
 def plan_if_possible(config: Config, target: str | None = None) -> MemoryReport | None:
@@ -55,7 +57,7 @@ def largest_batch(config: Config, limit_bytes: int, target: str | None = None, *
     Each try compiles the step, so the search follows the line through its last two tries: a few are enough.
     Without `exact`, it stops at the first batch that fits.
     """
-    config, parts = with_shape(config), config.train.accumulate
+    config, parts = with_shape(config).without_budget(), config.train.accumulate
     fits, too_large = 0, MAX_BATCH // parts + 1
     size, last = config.train.part_size, None
     for attempt in itertools.count():

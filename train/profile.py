@@ -1,4 +1,4 @@
-"""`memconv profile`: a trace of a config's step, a device memory profile, and its kept bytes by layer."""
+"""`memconv profile`: what fills a config's peak, its kept bytes by layer, a trace and a device memory profile."""
 
 import argparse
 import collections
@@ -12,11 +12,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from rich.console import Console
 
-from memconv.memory._report import MemoryReport
+from memconv.memory import Fitted, memory_report
 from memconv.memory._residuals import Residual, SavedResiduals, saved_residuals
 from memconv.memory._tables import format_bytes
 from memconv.memory._targets import compile_here
 
+from .budget import abstract_step, loss_function
 from .cli import split_overrides
 from .compare_measure import random_batch, too_large
 from .compare_plot import STYLE
@@ -24,12 +25,14 @@ from .config import Config
 from .config_files import load_config
 from .display import console, say
 from .errors import UserError
-from .step import abstract_step, abstract_training, loss_function, with_shape
+from .step import abstract_training, with_shape
 
 _TRACED_STEPS = 3
 _PARTS = {"conv": "convolution", "norm": "normalisation"}
 _OTHER_PART = "activation and the rest"
 _FILES = {
+    "peak.png": "memory over the step",
+    "peak.txt": "what is alive at the peak, by line, and what a budget recomputes",
     "kept.png": "kept bytes by layer",
     "kept.txt": "each kept array, and XLA's plan",
     "trace": "a few steps, with each layer's name: open it with xprof",
@@ -52,17 +55,19 @@ def run(args: argparse.Namespace) -> None:
     out.mkdir(parents=True, exist_ok=True)
 
     say("Compiling the step")
-    jitted, shapes = abstract_step(config)
-    step = compile_here(jitted, *shapes)
-    plan = MemoryReport.from_compiled(step)
+    step = abstract_step(config)
+    plan = memory_report(step.jitted, *step.shapes)
+    _write(out / "peak.txt", plan.by_line(None), *[step.loss] * isinstance(step.loss, Fitted))
+    plan.plot(out / "peak.png")
+    console().print(plan.by_line())
     loss, loss_shapes = loss_function(config)
     kept = SavedResiduals(saved_residuals(loss, *loss_shapes, argnums=0), lambda: plan)
-    _write_table(kept, out / "kept.txt")
+    _write(out / "kept.txt", kept.plan, kept.table(limit=None))
     _plot(kept, names[0], out / "kept.png")
 
     _require(plan.peak_bytes, "the step", out)
     say("Tracing")
-    state = _trace(step, config, out / "trace")
+    state = _trace(compile_here(step.jitted, *step.shapes), config, out / "trace")
     _require(kept.activation_bytes + plan.peak_bytes, "the forward pass without jit", out)
     say("Taking the memory profile")
     _profile_memory(config, state, out / "memory.prof")
@@ -74,12 +79,14 @@ def run(args: argparse.Namespace) -> None:
 
 def _require(needed: int, work: str, out: Path) -> None:
     if reason := too_large(needed):
-        raise UserError(f"{work} does not fit: {reason}. Lower train.batch_size; {out} has the kept bytes already")
+        raise UserError(
+            f"{work} does not fit: {reason}. Lower train.batch_size; {out} has the peak and the kept bytes already"
+        )
 
 
-def _write_table(kept: SavedResiduals, path: Path) -> None:
+def _write(path: Path, *tables: Any) -> None:
     text = io.StringIO()
-    Console(file=text, width=200, color_system=None).print(kept.plan, kept.table(limit=None))
+    Console(file=text, width=200, color_system=None).print(*tables)
     path.write_text(text.getvalue(), encoding="utf-8")
 
 

@@ -127,11 +127,11 @@ def _record(
 
 
 def _check_processes_agree(config: Config, record: RunRecord) -> None:
-    first = RunRecord.model_validate(gather(record.model_dump())[0])
+    first, fingerprint = gather([config.model_dump(mode="json"), record.data_fingerprint])[0]
     with together():
-        if changed := differences(Config.model_validate(first.config), config):
+        if changed := differences(Config.model_validate(first), config):
             raise UserError(f"process 0 has a different config: {changed}")
-        if first.data_fingerprint != record.data_fingerprint:
+        if fingerprint != record.data_fingerprint:
             raise UserError(f"{config.data.path}: process 0 has different data")
 
 

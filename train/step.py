@@ -76,19 +76,21 @@ class Training:
         targets = optax.smooth_labels(jax.nn.one_hot(labels, self.classes), self.config.train.label_smoothing)
         return optax.softmax_cross_entropy(network(images), targets).mean(), split_network(network)[2]
 
-    def step(self, state: TrainState, images: jax.Array, labels: jax.Array) -> tuple[TrainState, jax.Array]:
-        """One update on a batch as the data set holds it, and the batch's loss."""
+    def step(
+        self, state: TrainState, images: jax.Array, labels: jax.Array, loss: Callable[..., Any] | None = None
+    ) -> tuple[TrainState, jax.Array]:
+        """One update on a batch as the data set holds it, and the batch's loss. `loss` stands in for `self.loss`."""
         data, key = self.config.data, jax.random.fold_in(self._keys()[1], state.step)
         with jax.named_scope("data"):
             images = augment(key, self.preprocessing.normalize(images), data.crop_padding, data.flip)
-        (loss, stats), grads = self._gradients(state.params, state.stats, images, labels)
+        (value, stats), grads = self._gradients(loss or self.loss, state.params, state.stats, images, labels)
         with jax.named_scope("optimizer"):
             updates, opt_state = self.optimizer.update(grads, state.opt_state, state.params)
-            return TrainState(optax.apply_updates(state.params, updates), stats, opt_state, state.step + 1), loss
+            return TrainState(optax.apply_updates(state.params, updates), stats, opt_state, state.step + 1), value
 
-    def _gradients(self, params: Any, stats: Any, images: jax.Array, labels: jax.Array) -> Any:
+    def _gradients(self, loss: Any, params: Any, stats: Any, images: jax.Array, labels: jax.Array) -> Any:
         """((loss, stats), gradients), averaged over the batch's parts."""
-        gradients, parts = jax.value_and_grad(self.loss, has_aux=True), self.config.train.accumulate
+        gradients, parts = jax.value_and_grad(loss, has_aux=True), self.config.train.accumulate
         if parts == 1:
             return gradients(params, stats, images, labels)
 
@@ -130,17 +132,5 @@ def abstract_training(config: Config) -> Training:
     return Training(config, preprocessing, data.classes, steps=100 * config.train.epochs)
 
 
-def abstract_step(config: Config) -> tuple[Any, tuple[TrainState, Any, Any]]:
-    """The jitted step, which donates its state, and the shapes of its arguments `(state, images, labels)`."""
-    training = abstract_training(config)
-    return jax.jit(training.step, donate_argnums=0), (
-        training.abstract_state,
-        *training.abstract_batch(config.train.batch_size),
-    )
-
-
-def loss_function(config: Config) -> tuple[Callable[..., jax.Array], tuple[Any, ...]]:
-    """The loss that the step differentiates, and the shapes of its arguments `(params, stats, images, labels)`."""
-    training = abstract_training(config)
-    state, batch = training.abstract_state, training.abstract_batch(config.train.part_size, jnp.float32)
-    return lambda *args: training.loss(*args)[0], (state.params, state.stats, *batch)
+def tree_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

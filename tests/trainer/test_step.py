@@ -9,6 +9,7 @@ from memconv.memory._report import MemoryReport
 from memconv.models._run_format import named_arrays
 from train import planning
 from train.augment import augment
+from train.budget import abstract_step, loss_function
 from train.config import OptimizerConfig
 from train.config_files import load_config
 from train.data.batches import Feeder
@@ -16,7 +17,7 @@ from train.data.source import Split
 from train.devices import Devices
 from train.evaluation import evaluate, make_scorer
 from train.optimizer import decay_mask, make_optimizer, make_schedule
-from train.step import abstract_step, abstract_training, loss_function
+from train.step import abstract_training
 
 
 def small(*overrides):
@@ -95,7 +96,7 @@ def test_accumulation_averages_the_parts_and_labels_are_smoothed():
 
 
 def test_bfloat16_keeps_the_state_and_the_loss_in_float32():
-    step, args = abstract_step(small("model.dtype=bfloat16"))
+    step, args, _ = abstract_step(small("model.dtype=bfloat16"))
     traced = step.trace(*args)
     assert "bf16[32,8,8,4]" in str(traced.jaxpr)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(traced.out_info)} == {"float32", "int32"}
@@ -114,10 +115,10 @@ def test_evaluation_counts_each_example_once(batch_size, resident):
 
 def test_a_step_is_described_without_its_data():
     config = load_config("imagenet-ordinary", ["data.path=absent"])
-    _, (state, images, _) = abstract_step(config)
+    state, images, _ = abstract_step(config).shapes
     assert images.shape == (256, 224, 224, 3)
     assert sum(leaf.size for leaf in jax.tree.leaves(state.params)) == 11_689_512  # ResNet-18's published count.
-    _, (state, _, _) = abstract_step(load_config("imagenet-resnet50", ["model.conv=ordinary"]))
+    state, _, _ = abstract_step(load_config("imagenet-resnet50", ["model.conv=ordinary"])).shapes
     assert sum(leaf.size for leaf in jax.tree.leaves(state.params)) == 25_557_032  # ResNet-50's.
     loss, args = loss_function(small())
     assert jax.eval_shape(loss, *args).shape == ()
@@ -126,7 +127,7 @@ def test_a_step_is_described_without_its_data():
 def test_a_sharded_similarity_step_gathers_nothing():
     devices = Devices(2)
     config = small("model.conv=similarity", "train.accumulate=2", "data.crop_padding=1", "data.flip=true")
-    step, (state, *batch) = abstract_step(config)
+    step, (state, *batch), _ = abstract_step(config)
     batch = [
         jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(devices.mesh, PartitionSpec("batch")))
         for a in batch
