@@ -62,7 +62,8 @@ def _check_steps(graph: Graph) -> set[str]:
             varying.update(step.outputs)
             if step.name not in _ELEMENTWISE or not all(v in varying or _is_uniform(v) for v in step.inputs):
                 raise ValueError(
-                    f"term must be elementwise in its arguments and scalars, but uses {step.name} at {step.line}"
+                    f"term must be elementwise in its arguments and scalars, but uses {step.name} at {step.line}. "
+                    "To choose between values use jnp.where or jnp.maximum, and to add several up, Python's sum"
                 )
     return {step.name for step in graph.steps if varying.intersection(step.inputs)}
 
