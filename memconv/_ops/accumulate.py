@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from memconv._fingerprints import Identity, fingerprint
 from memconv._hints import threaded
-from memconv._jaxprs import closure_converted
+from memconv._jaxprs import Closed, closure_converted, equations
 from memconv._linearity import is_linear
 from memconv._state import pure_call, replaced
 from memconv.symmetry._base import as_array, widened
@@ -59,13 +59,14 @@ def accumulate(term: Callable[..., Any], xs: Any, *args: Any) -> Any:
 
         state = list(itertools.compress(call.arrays, call.in_modules))
         closed, captured, (like, _) = closure_converted(traced, _first(xs), state)
-        if call.changed is not None:
+        is_unrolled = call.changed is None or _counts_draws(closed, term, traced, _first(xs), state)
+        if call.changed is not None and not is_unrolled:
             changed = tuple(sum(call.in_modules[:position]) for position in call.changed)
             program = closed.program()
             loop = _Loop(program, fingerprint(program.jaxpr, Identity(term)), changed)
             totals, new = _jitted(loop)(captured, jax.tree.leaves(xs), state)
             call.update(new)
-    if call.changed is None:
+    if is_unrolled:
         totals = _one_by_one(term, xs, args, like)
     total = jax.tree.unflatten(jax.tree.structure(like), totals)
     return jax.tree.map(lambda value, leaf: value.astype(leaf.dtype), total, like)
@@ -110,8 +111,16 @@ def _jitted(loop: _Loop) -> Callable[..., Any]:
     return jax.jit(loop.run, inline=True)
 
 
+def _counts_draws(closed: Closed, term: Any, traced: Callable[..., Any], *args: Any) -> bool:
+    """Whether each trace folds other numbers into its keys, as Linen's do. A loop would repeat one mask."""
+    if not any(equation.primitive.name == "random_fold_in" for equation in equations(closed.jaxpr)):
+        return False
+    again = closure_converted(functools.partial(traced), *args)[0]  # JAX would reuse the trace of the same object.
+    return fingerprint(again.jaxpr, Identity(term)) != fingerprint(closed.jaxpr, Identity(term))
+
+
 def _one_by_one(term: Callable[..., Any], xs: Any, args: tuple[Any, ...], like: Any) -> list[jax.Array]:
-    """The sum where a term adds to a module, as `sow` does, so that no loop can carry its state."""
+    """The sum where no loop can carry a term's state: it adds to a module, as `sow` does, or counts in Python."""
     totals = [widened(jnp.zeros_like(leaf)) for leaf in jax.tree.leaves(like)]
     for index in range(len(jax.tree.leaves(xs)[0])):
         with pure_call(term, jax.tree.map(operator.itemgetter(index), xs), *args) as call:

@@ -165,6 +165,25 @@ def test_each_term_of_a_weighted_sum_has_its_own_mask():
     assert first.tolist() != second.tolist()
 
 
+def test_a_linen_dropout_draws_a_mask_for_each_term():
+    class Noisy(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            dropout = linen.Dropout(0.5, deterministic=False)
+            return accumulate(lambda w: w * dropout(x), 2.0 ** jnp.arange(3))
+
+    total = Noisy().apply({}, jnp.ones(256), rngs={"dropout": jax.random.key(0)})
+    assert set(total.tolist()) == set(range(0, 16, 2))
+
+
+def test_a_term_that_makes_its_own_keys_stays_a_loop():
+    def total(key):
+        dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(key))
+        return accumulate(lambda i: dropout(jax.random.normal(jax.random.fold_in(key, i), (4,))), jnp.arange(50))
+
+    assert "length=50" in str(jax.make_jaxpr(total)(jax.random.key(0)))
+
+
 @pytest.mark.filterwarnings("ignore:Using 'Module.sow")
 def test_each_term_sows():
     class Recorder(nnx.Module):
