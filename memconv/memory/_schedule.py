@@ -42,11 +42,13 @@ class Schedule:
 
     def run(self, *arrays: Any, in_loop: bool = False) -> list[Any]:
         known = dict(zip(self.graph.inputs, arrays, strict=True))
-        # Two passes in two loops need no barrier to stay apart, and it would slow them.
-        checkpoint = functools.partial(jax.checkpoint, prevent_cse=not in_loop or len(self.segments) > 1)
         for segment, (inputs, outputs) in zip(self.segments, self._ends(), strict=True):
-            run = functools.partial(run_steps, segment.steps, inputs, outputs, functools.partial(_apply, segment))
-            results = (checkpoint(run) if segment.recomputed else run)(*(known[value] for value in inputs))
+            run: Any = functools.partial(run_steps, segment.steps, inputs, outputs, functools.partial(_apply, segment))
+            if segment.recomputed and in_loop and len(self.segments) == 1:
+                run = jax.checkpoint(run, prevent_cse=False)  # Passes in two loops stay apart without a slow barrier.
+            elif segment.recomputed:
+                run = _checkpoint(run, segment.steps)
+            results = run(*(known[value] for value in inputs))
             known.update(zip(outputs, results, strict=True))
         return [known.get(value, value.constant) for value in self.graph.outputs]
 
@@ -65,6 +67,16 @@ class Schedule:
             else:
                 for step, looping in segment.loopings.items():
                     yield from looping.body.recomputed(times * step.equation.params["length"])
+
+
+def _checkpoint(fn: Callable[..., list[Any]], steps: Sequence[Step]) -> Callable[..., list[Any]]:
+    """A CPU's compiler makes every random mask at the start, unless a call holds it back. It cannot shard that call."""
+    mesh, values = jax.sharding.get_abstract_mesh(), [value for step in steps for value in step.outputs]
+    is_cpu = (mesh.abstract_device.platform if mesh.abstract_device else jax.default_backend()) == "cpu"
+    is_sharded = mesh.size > 1 or any(value.aval.sharding.mesh.size > 1 for value in values)
+    if is_cpu and not is_sharded and any(step.name == "random_bits" for step in steps):
+        return jax.jit(jax.checkpoint(fn), inline=jax.Inline.XLA_LATE)
+    return jax.checkpoint(fn)
 
 
 def ends(steps: Sequence[Step], later: set[Value]) -> tuple[list[Value], list[Value]]:

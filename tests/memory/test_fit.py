@@ -158,6 +158,16 @@ def test_masks_and_state_updates_are_unchanged(as_function):
     assert max(relative_error(*pair) for pair in ((value, want[0]), (gradients, want[1]), states)) < 1e-4
 
 
+def test_large_masks_are_not_all_made_at_the_start():
+    def loss(weights, x, key):
+        for index, w in enumerate(weights):
+            hidden = jnp.tanh(x @ w)
+            x += (hidden * jax.random.bernoulli(jax.random.fold_in(key, index), 0.9, hidden.shape)) @ w.T
+        return jnp.square(x).mean()
+
+    assert plan(tightest(loss, 1e9), *LAYERS, KEY).temp_bytes < 8 * 512 * 128 * 4
+
+
 def test_side_effects_happen_once():
     seen = []
 
