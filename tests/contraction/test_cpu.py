@@ -85,8 +85,9 @@ def random_layer(seed):
 @pytest.mark.parametrize("seed", seeds(10))
 def test_any_plan_of_a_sum(any_plan, seed):
     *args, options = random_layer(seed)
-    fn = partial(memconv.similarity_conv, implementation="cpu", **options)
-    assert_matches(fn, oracle.similarity(*args, **options), *args)
+    layer, args = ("adder", args[:2]) if seed % 4 == 3 else ("similarity", args)
+    fn = partial(getattr(memconv, f"{layer}_conv"), implementation="cpu", **options)
+    assert_matches(fn, getattr(oracle, layer)(*args, **options), *args)
 
 
 @pytest.mark.parametrize("seed", seeds(4))
@@ -180,17 +181,19 @@ def assembly(kernel):
     return kernel.processor.target_machine().emit_assembly(llvm.parse_assembly(str(kernel.module("loops"))))
 
 
-@pytest.mark.parametrize(("target", "fused"), [(NEON, r"fmla\s+v\d+\.4s"), (AVX512, r"vfmadd\w+ps\s.*%zmm")])
+@pytest.mark.parametrize(("target", "fused"), [(NEON, r"f(mla|add)\s+v\d+\.4s"), (AVX512, r"vfmadd\w+ps\s.*%zmm")])
 def test_loops_compile_for_other_vector_units(fresh, launched, monkeypatch, target, fused):
     monkeypatch.setattr(processor, "host", lambda: target)
 
     def layers(x, t):
         waves = memconv.custom_conv(lambda x, t: jnp.sin(x * t), x, t.astype(jnp.bfloat16))
-        return waves.sum(1) + memconv.distance_conv(x, t, reduce="softmin")
+        least = memconv.distance_conv(x, t, reduce="min")
+        return (waves + memconv.adder_conv(x, t)).sum(1) + memconv.distance_conv(x, t, reduce="softmin") + least
 
     jax.jit(training_step(layers, 2)).lower(*shaped((64, 50, 6), (5, 6, 11)))
-    assert len(launched) >= 5
-    assert all(re.search(fused, assembly(kernel)) for kernel in launched)
+    scalar = [type(kernel).__name__ for kernel in launched if not re.search(fused, assembly(kernel))]
+    assert len(launched) >= 10
+    assert scalar == ["WinnersKernel"]
 
 
 @pytest.mark.parametrize("target", [dataclasses.replace(AVX2, triple=AVX512.triple), AVX512])
