@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from memconv._contraction.backends.cpu import functions, instructions, processor, runtime
-from memconv._contraction.backends.cpu.kernels import FoldKernel, Kernel, PullbackKernel, SumKernel, WinnersKernel
+from memconv._contraction.backends.cpu.kernels import FoldKernel, PullbackKernel, SumKernel, WinnersKernel
+from memconv._contraction.backends.cpu.loops import Kernel
 from memconv._contraction.backends.cpu.nest import RESULT, Problem
 from memconv._contraction.backends.cpu.plan import Plan, planned, planned_pullback, planned_winners
 from memconv._contraction.blocks import reversed_sum

@@ -1,75 +1,17 @@
 """What the loops do with a tile of sums: store it, fold it, or pull its cotangent back."""
 
-import abc
 import dataclasses
-import hashlib
 import itertools
 
 import jax
 import numpy as np
 from llvmlite import ir
 
-from memconv._contraction.backends.cpu.instructions import I32, I64, POINTER, Values, constant, vector
-from memconv._contraction.backends.cpu.loops import Loops, Point, Span, Spans, Terms, Tile
+from memconv._contraction.backends.cpu.instructions import I32, I64, Values, constant, vector
+from memconv._contraction.backends.cpu.loops import Kernel, Loops, Point, Span, Spans, Terms, Tile
 from memconv._contraction.backends.cpu.nest import EXAMPLE, POSITION, RESULT
-from memconv._contraction.backends.cpu.plan import Plan
-from memconv._contraction.backends.cpu.processor import Processor
 from memconv._contraction.formula import Formula
 from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS
-
-
-@dataclasses.dataclass(frozen=True)
-class Kernel(abc.ABC):
-    """All that decides a function's machine code. Its arrays begin with the operands, and end with the results.
-
-    Attributes:
-        stored: the types of each group's arrays.
-    """
-
-    processor: Processor
-    plan: Plan
-    term: Formula
-    stored: tuple[tuple[np.dtype, ...], ...]
-    combine: str
-    rooted: bool
-    exact: bool
-
-    @property
-    def key(self) -> int:
-        """The same in every process."""
-        return int.from_bytes(hashlib.sha256(repr(self).encode()).digest()[:8], signed=True)
-
-    @property
-    @abc.abstractmethod
-    def results(self) -> list[jax.ShapeDtypeStruct]: ...
-
-    @property
-    def others(self) -> int:
-        """How many arrays follow the operands."""
-        return len(self.results)
-
-    def module(self, name: str) -> ir.Module:
-        """With `void name(void **arrays, int64 task)`."""
-        module = ir.Module()
-        module.triple = self.processor.triple
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, I64]), name)
-        function.attributes.add("nounwind")
-        self._write(loops := Loops(self, function))
-        loops.b.ret_void()
-        return module
-
-    def _write(self, loops: Loops) -> None:
-        loops.blocks(loops.rows + loops.summed, loops.whole)
-
-    def _addresses(self, loops: Loops, spans: Spans) -> Values:
-        """Where the tile begins in each result."""
-        b, results = loops.b, self.results
-        start = b.plus(loops.start(spans, RESULT), loops.copy, self.plan.layouts[RESULT].size)
-        return [b.offset(a, like.dtype, start) for a, like in zip(loops.others[-len(results) :], results, strict=True)]
-
-    def finish(self, loops: Loops, spans: Spans, tile: Tile) -> None:
-        """Takes a tile's sums."""
-        raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,22 +10,24 @@
 Without packing, rows and columns go in the order of their axes if the result has positions, as it then lies in memory.
 """
 
+import abc
+import dataclasses
+import hashlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from llvmlite import ir
 
 from memconv._contraction.backends.cpu.costs import SUM, for_multipliers
 from memconv._contraction.backends.cpu.instructions import I64, POINTER, Builder, Index, Values, constant, vector
 from memconv._contraction.backends.cpu.nest import EXAMPLE, RESULT
-from memconv._contraction.backends.cpu.plan import PANEL, packed
+from memconv._contraction.backends.cpu.plan import PANEL, Plan, packed
+from memconv._contraction.backends.cpu.processor import Processor
 from memconv._contraction.formula import Formula
 from memconv._contraction.sums import IDENTITY
-
-if TYPE_CHECKING:
-    from memconv._contraction.backends.cpu.kernels import Kernel
 
 
 class Span(NamedTuple):
@@ -230,3 +232,57 @@ class Loops:
         sums = [b.math("sqrt", total) for total in sums] if kernel.rooted else sums
         kernel.finish(self, spans, {point: sums[n : n + len(results)] for point, n in places.items()})
         return []
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel(abc.ABC):
+    """All that decides a function's machine code. Its arrays begin with the operands, and end with the results.
+
+    Attributes:
+        stored: the types of each group's arrays.
+    """
+
+    processor: Processor
+    plan: Plan
+    term: Formula
+    stored: tuple[tuple[np.dtype, ...], ...]
+    combine: str
+    rooted: bool
+    exact: bool
+
+    @property
+    def key(self) -> int:
+        """The same in every process."""
+        return int.from_bytes(hashlib.sha256(repr(self).encode()).digest()[:8], signed=True)
+
+    @property
+    @abc.abstractmethod
+    def results(self) -> list[jax.ShapeDtypeStruct]: ...
+
+    @property
+    def others(self) -> int:
+        """How many arrays follow the operands."""
+        return len(self.results)
+
+    def module(self, name: str) -> ir.Module:
+        """With `void name(void **arrays, int64 task)`."""
+        module = ir.Module()
+        module.triple = self.processor.triple
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, I64]), name)
+        function.attributes.add("nounwind")
+        self._write(loops := Loops(self, function))
+        loops.b.ret_void()
+        return module
+
+    def _write(self, loops: Loops) -> None:
+        loops.blocks(loops.rows + loops.summed, loops.whole)
+
+    def _addresses(self, loops: Loops, spans: Spans) -> Values:
+        """Where the tile begins in each result."""
+        b, results = loops.b, self.results
+        start = b.plus(loops.start(spans, RESULT), loops.copy, self.plan.layouts[RESULT].size)
+        return [b.offset(a, like.dtype, start) for a, like in zip(loops.others[-len(results) :], results, strict=True)]
+
+    def finish(self, loops: Loops, spans: Spans, tile: Tile) -> None:
+        """Takes a tile's sums."""
+        raise NotImplementedError

@@ -16,7 +16,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from memconv._contraction.backends.cpu import handler
-from memconv._contraction.backends.cpu.kernels import Kernel
+from memconv._contraction.backends.cpu.loops import Kernel
 from memconv._contraction.backends.cpu.processor import Processor, host
 
 TARGET = "memconv_loops"
