@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     plan = memory_report(step.jitted, *step.shapes)
     _write(out / "peak.txt", plan.by_line(None), *[step.loss] * isinstance(step.loss, Fitted))
     plan.plot(out / "peak.png")
-    console().print(plan.by_line())
+    console().print(plan)
     loss, loss_shapes = loss_function(config)
     kept = SavedResiduals(saved_residuals(loss, *loss_shapes, argnums=0), lambda: plan)
     _write(out / "kept.txt", kept.plan, kept.table(limit=None))
