@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import nnx
 
-from memconv.models import Preprocessing, ResNet50, pretrained
+from memconv.models import Preprocessing, ResNet50, UnreadableError, pretrained
 from memconv.models._arrays import convert
 from memconv.models._classifier import find_checkpoint, restore, split_network
 from memconv.models._run_format import RECORD
@@ -90,6 +90,8 @@ def _from_pretrained(config: Config, name: str) -> Start:
     model = config.model.model_copy(update={"raw": False})
     try:
         network = pretrained(name, conv=model.layers()["conv"])
+    except UnreadableError as error:
+        raise UserError(f"train.start_from names neither a run folder nor pretrained weights: {error}") from error
     except (ImportError, OSError, ValueError) as error:
         raise UserError(f"train.start_from = {as_toml(name)}: {error}") from error
     shape = {key: getattr(network, key) for key in RESNET_KEYS}

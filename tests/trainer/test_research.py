@@ -104,6 +104,7 @@ def test_fine_tuning_pretrained_weights_as_a_similarity(tiny, tmp_path, refusal)
     save_file(weights | {"fc.weight": weights["fc.weight"][:, :8].copy()}, file := tmp_path / "net.safetensors")
     command = ("train", tiny, f"train.start_from={file}", *STILL, "--out", tmp_path / "new")
     assert "start as an ordinary convolution" in refusal(*command, "model.conv=distance")
+    assert "neither a run folder nor" in refusal(*command, f"train.start_from={tmp_path}")
     assert memconv(*command, "model.conv=similarity") == 0
     source, new = pretrained(file, SimilarityConv), load(tmp_path / "new")
     assert isinstance(new.network, ResNet50)
