@@ -103,9 +103,7 @@ def sum_onto_both(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, 
         [a.reshape(taps, channels, features) for a in kernels],
         list(map(flat, outputs)),
     ]
-    results = [
-        jnp.zeros_like(operands[0][0], jnp.float32),
-        *[jax.ShapeDtypeStruct((shares, taps, channels, features), jnp.float32)] * count,
-    ]
+    operands, zeros = skeleton.zeros_after(operands, operands[0][0].shape)
+    results = [*zeros, *[jax.ShapeDtypeStruct((shares, taps, channels, features), jnp.float32)] * count]
     onto_inputs, *totals = skeleton.launch("sum_onto_both", work, body, (shares, *grid), operands, results)
     return [*(a.sum(0).reshape(kernels[0].shape) for a in totals), onto_inputs.reshape(inputs[0].shape)]

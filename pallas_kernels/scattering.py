@@ -115,7 +115,7 @@ def _scattered(
 
     # Each lane along the rows has a copy of a kernel's gradient.
     shapes = (along_rows, *walked.moving[0].shape), (counts[2], tile.row_lanes, *walked.kernels[0].shape)
-    stacks = [jnp.zeros(shape, jnp.float32) for shape in shapes if shape[0]]
+    more, stacks = skeleton.zeros_after(more, *(shape for shape in shapes if shape[0]))
     grid = (plan.runs.count, plan.row_tiles, plan.groups, plan.column_tiles)
     totals = [a for stack in skeleton.launch(name, work, body, grid, [walked, more], stacks) for a in stack]
 
@@ -183,9 +183,7 @@ def scatter_at(
         lax.fori_loop(*skeleton.share_of(taps, share, grid[3]), step, None)
 
     # Pallas takes any array that Mosaic's own operations touch to be written, so these travel with the results.
-    flat, operands = (
-        [a.ravel().astype(jnp.float32) for a in (x, kernel)],
-        [[fitted(starts, shape), fitted(cotangent, shape)]],
-    )
-    *_, dx, dk = skeleton.launch("scatter_at", work, body, grid, operands, [*flat, *map(jnp.zeros_like, flat)])
+    flat = [a.ravel().astype(jnp.float32) for a in (x, kernel)]
+    operands, zeros = skeleton.zeros_after([fitted(starts, shape), fitted(cotangent, shape)], *(a.shape for a in flat))
+    *_, dx, dk = skeleton.launch("scatter_at", work, body, grid, [operands], [*flat, *zeros])
     return [dx.reshape(x.shape), dk.reshape(kernel.shape)]

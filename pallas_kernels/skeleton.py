@@ -148,6 +148,12 @@ def accumulate(
     return walk(lines, steps, tiles.unroll(tile, steps, work.instructions), adding, sums)
 
 
+def zeros_after[T](operands: T, *shapes: Sequence[int]) -> tuple[T, list[jax.Array]]:
+    """`operands`, and zeros that wait for them. XLA would make plain zeros at the program's start, for every layer."""
+    zero, operands = lax.optimization_barrier((jnp.float32(0), operands))
+    return operands, [jnp.full(shape, zero) for shape in shapes]
+
+
 def launch(
     name: str,
     work: Work,

@@ -92,3 +92,18 @@ def test_no_temporary_grows_with_the_window(target, reduce, normalize):
 def test_an_output_of_four_gigabytes_compiles():
     held = temporaries(memconv.similarity_conv, (1, 2048, 2048, 3), *[(3, 3, 3, 256)] * 2, target="h100")
     assert held <= 1.1 * 2048 * 2048 * 256 * 4
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("channels", "features"), [(64, 64), (4, 16)])
+def test_layers_hold_no_gradient_ahead_of_its_time(channels, features):
+    def network(x, t):
+        for _ in range(8):
+            x = jax.checkpoint(lambda x, t: memconv.adder_conv(x, t, eta=None)[..., :channels])(x, t)
+        return x
+
+    shape = (64, 32, 32, channels)
+    one = 4 * math.prod(shape)
+    assert (
+        temporaries(network, shape, (3, 3, channels, features), target="h100") <= (10 + 2 * features // channels) * one
+    )
