@@ -3,6 +3,7 @@
 import argparse
 import json
 import pathlib
+import re
 import statistics
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from benchmarks.shapelets.data import DEVELOPMENT, GENERATED, HELD_OUT, LONG
+from benchmarks.shapelets.data import DEVELOPMENT, GENERATED, HELD_OUT, SMALL
 from benchmarks.shapelets.worker import CONTENDERS
 
 Runs = dict[tuple[str, str, str, int], dict[str, Any]]
@@ -19,8 +20,6 @@ Runs = dict[tuple[str, str, str, int], dict[str, Any]]
 _ROOT = pathlib.Path(__file__).parents[2]
 _DATA = _ROOT / "runs" / "shapelets"
 _SETS = [*DEVELOPMENT, *HELD_OUT]
-# LearningShapelets writes out every window of up to 45% of a series in each epoch, so it skips the long sets.
-_SHORT = [name for name in _SETS if name not in LONG]
 _COSTS = {
     "fit_s": "Fit (s)",
     "predict_s": "Predict (s)",
@@ -55,31 +54,44 @@ def accuracy_table(runs: Runs) -> str:
 
     rows: dict[str, Iterable[str]] = {name: [name] for name in DEVELOPMENT} | {"**Development**": DEVELOPMENT}
     rows |= {name: [name] for name in HELD_OUT} | {"**Held out**": HELD_OUT, "**All**": _SETS}
-    rows["**All under 1,000 steps**"] = _SHORT
+    rows["**LearningShapelets' sets**"] = SMALL
     table = [[title, *(mean(contender, names) for contender in CONTENDERS)] for title, names in rows.items()]
     return tabulate(table, ["Set", *CONTENDERS], "github", ".1f", missingval="–")
 
 
 def time_table(runs: Runs) -> str:
+    """Each cost, with its ratio to RDST's."""
+
+    def cost(run: dict[str, Any], name: str) -> str | None:
+        peer = runs.get(("time", "RDST", run["set"], 0), run)
+        if name not in run:
+            return None
+        return f"{run[name]:,}" + (f" ({run[name] / peer[name]:.2f}×)" if peer is not run and name in peer else "")
+
     found = [runs[key] for contender, name in _TIMED if (key := ("time", contender, name, 0)) in runs]
-    table = [[run["set"], run["contender"], *map(run.get, _COSTS), 100 * run["accuracy"]] for run in found]
+    table = [[r["set"], r["contender"], *(cost(r, name) for name in _COSTS), 100 * r["accuracy"]] for r in found]
     return tabulate(table, ["Set", "Model", *_COSTS.values(), "Accuracy"], "github", ".1f", missingval="–")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.shapelets", description=__doc__)
     add = parser.add_argument
-    add("--peers", metavar="PYTHON", help="a Python with aeon, sktime, pyts, tslearn, keras and jax; else nothing runs")
+    add(
+        "--peers",
+        metavar="PYTHON",
+        help="a Python with aeon, sktime, pyts, tslearn, keras and torch; else nothing runs",
+    )
     add("--tables", nargs="+", choices=("accuracy", "time"), default=("accuracy", "time"))
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     add("--seeds", type=int, default=1, help="for accuracy (default: %(default)s)")
     add("--again", action="store_true", help="also run what is saved")
     add("--results", type=pathlib.Path, default=pathlib.Path(__file__).with_name("results.jsonl"))
+    add("--page", type=pathlib.Path, help="a page whose two tables are to be replaced, such as docs/shapelets.md")
     options = parser.parse_args(argv)
 
     lines = options.results.read_text("utf-8").splitlines() if options.results.exists() else []
     runs: Runs = {_key(run): run for run in map(json.loads, lines)}
-    sets = dict.fromkeys(CONTENDERS, _SETS) | {"LearningShapelets": _SHORT}
+    sets = dict.fromkeys(CONTENDERS, _SETS) | {"LearningShapelets": SMALL}
     jobs = [("accuracy", c, [(name, seed) for seed in range(options.seeds) for name in sets[c]]) for c in CONTENDERS]
     jobs += [("time", contender, [(name, 0)]) for contender, name in _TIMED]
     if options.peers:
@@ -92,7 +104,11 @@ def main(argv: Sequence[str] | None = None) -> None:
                     print(*run.values(), file=sys.stderr)
                     runs[_key(run)] = run
                     options.results.write_text("".join(f"{json.dumps(runs[key])}\n" for key in sorted(runs)), "utf-8")
-    print(accuracy_table(runs), time_table(runs), sep="\n\n")
+    tables = [accuracy_table(runs), time_table(runs)]
+    print(*tables, sep="\n\n")
+    if options.page:
+        page = re.sub(r"^\| Set .*(\n\|.*)+", lambda _: tables.pop(0), options.page.read_text("utf-8"), flags=re.M)
+        options.page.write_text(page, "utf-8")
 
 
 if __name__ == "__main__":

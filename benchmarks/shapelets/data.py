@@ -28,7 +28,8 @@ HELD_OUT = {
     "Trace": "tslearn",
     "UnitTest": "aeon",
 }
-LONG = ("ACSF1", "PigCVP", "PLAID")  # over 1,000 steps
+# LearningShapelets writes out every window of up to 45% of a series in each epoch, so it gets only the quickest sets.
+SMALL = ("GunPoint", "ItalyPowerDemand", "JapaneseVowels", "PickupGestureWiimoteZ", "BasicMotions", "UnitTest")
 GENERATED = "1000x1000"
 
 

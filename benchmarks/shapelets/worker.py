@@ -5,6 +5,7 @@ It prints a line of JSON for each run.
 
 import importlib.metadata
 import json
+import os
 import pathlib
 import resource
 import sys
@@ -35,6 +36,7 @@ def _rdst(seed: int, train: Any, test: Any) -> Entrant:
 
 def _learning_shapelets(seed: int, train: Any, test: Any) -> Entrant:
     """Its default, 10,000 epochs of plain gradient descent, takes many minutes for each set."""
+    os.environ["KERAS_BACKEND"] = "torch"
     from keras.optimizers import Adam
     from tslearn.shapelets import LearningShapelets
     from tslearn.utils import to_time_series_dataset

@@ -76,7 +76,7 @@ class ShapeletEstimator(BaseEstimator):
         return lengths
 
     def _learn(
-        self, series: list[np.ndarray], classes: np.ndarray, weights: np.ndarray | None, *, classify: bool
+        self, series: list[np.ndarray], classes: np.ndarray, weights: np.ndarray, *, classify: bool
     ) -> tuple[Bank, Any, Any]:
         """The shapelets; and with `classify`, the linear model on them and each class's mean features."""
         count, candidates = (positive_integer(name, getattr(self, name)) for name in ("max_shapelets", "n_candidates"))
@@ -92,10 +92,10 @@ class ShapeletEstimator(BaseEstimator):
             return bank, None, None
         with Progress(self.verbose).running() as progress:
             rows, features, starts = gathered(bank, scaled, progress.stage(f"Matching {len(bank):,} shapelets"))
-            rows = _distilling.sample(classes, rng) if distils else rows[:0]
+            rows = _linear.sample(classes, _distilling.MOST_SERIES, rng) if distils else rows[:0]
             real, means = Matches(rows, features[rows], starts[rows]), _linear.class_means(features, classes)
             advance = progress.stage("Fitting the classifier")
-            linear = _linear.classifier(features, classes, weights)
+            linear = _linear.classifier(features, classes, weights, rng)
             advance(1)
             if not distils:
                 return bank, linear, means

@@ -21,7 +21,7 @@ from memconv.shapelets._windows import Kinds, windows_at
 # The most shapelets that are distilled. More than these are as accurate when drawn at random.
 MOST = 512
 # Variants bring the series up to the first number, in no more steps than the second. No more than the third are used.
-_FEWEST_SERIES, _VARIANT_STEPS, _MOST_SERIES = 800, 2**20, 2048
+_FEWEST_SERIES, _VARIANT_STEPS, MOST_SERIES = 800, 2**20, 2048
 # The ridge penalty for each series and shapelet.
 _PENALTY = 0.004
 # The most searches, the steps after each, and one series in how many judges them.
@@ -31,23 +31,18 @@ _RATE = 0.06
 
 
 def _variant(one: np.ndarray, other: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """`one`, shifted and scaled, perhaps warped in time, and perhaps blended with `other`."""
-    blend, warp = rng.uniform(0, 0.5) * (rng.random() < 0.5), 0.05 * (rng.random() < 0.6)
+    """`one`, shifted and scaled, perhaps warped in time, and perhaps blended or spliced with `other`."""
+    blend, warp = rng.uniform(0, 0.5) * (rng.random() < 0.4), 0.05 * (rng.random() < 0.5)
     steps = np.arange(round((1 - blend) * one.shape[1] + blend * other.shape[1]))
     offsets = np.interp(steps, np.linspace(0, len(steps), 5), rng.normal(0, warp * len(steps), 5))
     times = (steps + offsets + round(rng.normal(0, 0.02 * len(steps)))) / max(len(steps) - 1, 1)
     times = 1 - abs(1 - abs(times))  # Mirrored at the ends.
     one, other = (np.array([np.interp(times, np.linspace(0, 1, len(row)), row) for row in a]) for a in (one, other))
-    mixed = one + blend * np.nan_to_num(other - one)
+    fade = (rng.uniform(0.05, 0.3) - abs(np.linspace(0, 1, len(steps)) - rng.random())) / 0.1 + 0.5
+    spliced = fade.clip(0, 1) * (rng.random() < 0.6)  # Here the two change roles.
+    mixed = one + (blend + (1 - 2 * blend) * spliced) * np.nan_to_num(other - one)
     mean = mixed.mean(1, keepdims=True)
     return mean + (mixed - mean) * rng.lognormal(0, 0.1)
-
-
-def sample(classes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The training series to distil on, in a random order that takes one of each class in turn."""
-    order = np.lexsort((rng.random(len(classes)), classes))
-    turns = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])
-    return order[np.argsort(turns, kind="stable")][: max(_MOST_SERIES, classes.max() + 1)]
 
 
 def _variants(series: Sequence[np.ndarray], classes: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
@@ -60,8 +55,8 @@ def _variants(series: Sequence[np.ndarray], classes: np.ndarray, rng: np.random.
 
 def _plausible(real: np.ndarray, variants: np.ndarray) -> np.ndarray:
     """The variants whose features look like real ones: a warp can ruin a series that oscillates."""
-    mean, gain = standardize(real.copy())
-    usual, oddity = (np.array([np.linalg.norm((one - mean) * gain) for one in part]) for part in (real, variants))
+    limits, (mean, gain) = bounds(real), standardize(real.copy())
+    usual, oddity = ([np.linalg.norm((one.clip(*limits) - mean) * gain) for one in part] for part in (real, variants))
     return np.flatnonzero(oddity <= 2 * np.quantile(usual, 0.9))
 
 

@@ -68,11 +68,13 @@ class ShapeletClassifier(ClassifierMixin, ShapeletEstimator):
         series, y = self._checked(X, fitting=True), column_or_1d(y, warn=True)
         check_consistent_length(series, y)
         assert_all_finite(y, input_name="y")
+        if None in (labels := y.tolist()):
+            raise ValueError(f"series {labels.index(None)} has no label: y holds None")
         check_classification_targets(y)
         self.classes_, classes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y holds only one class, {self.classes_[0]}; a classifier needs two")
-        weights = None if self.class_weight is None else compute_sample_weight(self.class_weight, y)
+        weights = compute_sample_weight(self.class_weight, y)
         self.shapelets_, self._linear, means = self._learn(series, classes, weights, classify=True)
         others = (means.sum(0) - means) / (len(means) - 1)
         self.importances_ = (self._linear.weights * (means - others)).sum(-1)
@@ -153,7 +155,7 @@ class ShapeletTransform(TransformerMixin, ShapeletEstimator):
         check_consistent_length(series, y := None if y is None else np.asarray(y))
         labelled = y is not None and type_of_target(y, "y") in ("binary", "multiclass")
         classes = np.unique(y.ravel(), return_inverse=True)[1] if labelled else np.zeros(len(series), int)
-        self.shapelets_ = self._learn(series, classes, None, classify=False)[0]
+        self.shapelets_ = self._learn(series, classes, np.ones(len(series)), classify=False)[0]
         return self
 
     def transform(self, X: Any) -> np.ndarray:

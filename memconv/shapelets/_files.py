@@ -26,7 +26,7 @@ def _rows(path: Path) -> list[tuple[str, list[Sequence[str]]]]:
             raise ValueError("each line must hold a label and values, separated by tabs")
         return [(row[0], [row[1:]]) for row in table]
     header = {tuple(line.lower().split()[:2]) for line in lines if line.lstrip().startswith("@")}
-    if ("@classlabel", "true") not in header or ("@timestamps", "true") in header:
+    if lines and (("@classlabel", "true") not in header or ("@timestamps", "true") in header):
         raise ValueError("its header must say '@classLabel true', and not '@timeStamps true'")
     table = _split([line for line in lines if not line.lstrip().startswith(("#", "%", "@"))], ":")
     return [(row[-1], [channel.split(",") for channel in row[:-1]]) for row in table]

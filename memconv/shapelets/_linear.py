@@ -1,6 +1,7 @@
 """The linear model on the shapelets' features."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import scipy.optimize
@@ -11,6 +12,9 @@ from sklearn.linear_model import Ridge, RidgeCV
 _PENALTIES = np.logspace(-3, 1, 9)
 # Leaving one out takes cubic time, so no more series than this choose the penalty.
 _CHOOSING = 2048
+# Probabilities are calibrated on as many of the folds as give this many series.
+_FOLDS, _CALIBRATING = 5, 200
+_RELEVANCE = 0.75
 
 
 def standardize(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -50,46 +54,60 @@ def class_means(features: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 
 def relevance(z: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """From z-scores, the root of the share of each feature's variance that the classes explain."""
+    """From z-scores, a scale for each feature that grows with the share of its variance that the classes explain."""
     shares = (np.bincount(classes) / len(classes)).astype(z.dtype)
-    return np.sqrt(np.tensordot(shares, np.square(class_means(z, classes)), 1))
+    return np.tensordot(shares, np.square(class_means(z, classes)), 1) ** _RELEVANCE
 
 
-def regression(z: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
-    """Ridge regression on `(series, features)`, with the penalty that is best when one series is left out.
+def sample(classes: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """`count` series, or one of each class if that is more, in a random order that takes the classes in turn."""
+    order = np.lexsort((rng.random(len(classes)), classes))
+    turns = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])
+    return order[np.argsort(turns, kind="stable")][: max(count, classes.max() + 1)]
 
-    Returns the coefficients, the intercepts, the series that chose the penalty, and what was predicted for each of
-    those without it.
+
+def _ridge(z: np.ndarray, classes: np.ndarray, weights: np.ndarray, penalty: float | None) -> tuple[Any, Any, float]:
+    """Coefficients, intercepts and the penalty: by default the best if one series is left out. It overwrites `z`."""
+    z *= (scales := relevance(z, classes))
+    targets = 2 * np.eye(classes.max() + 1, dtype=z.dtype)[classes] - 1
+    unit = float(np.einsum("nf,nf->n", z, z).mean()) or 1
+    model = RidgeCV(unit * _PENALTIES) if penalty is None else Ridge(unit * penalty, copy_X=False)
+    model.fit(z, targets, weights.astype(z.dtype))
+    return model.coef_ * scales, model.intercept_, penalty or model.alpha_ / unit
+
+
+def _sharpness(z: np.ndarray, classes: np.ndarray, weights: np.ndarray, penalty: float) -> float:
+    """The factor that makes the scores of unseen series the likeliest logits.
+
+    Leaving one out would not do: that series' label has already shaped the features' relevance.
     """
-    rows = np.random.default_rng(0).permutation(len(z))[:_CHOOSING] if len(z) > _CHOOSING else np.s_[:]
-    penalties = _PENALTIES * max(float(np.einsum("nf,nf->n", z, z).mean()), 1)
-    model = RidgeCV(penalties, scoring="neg_mean_squared_error", store_cv_results=True)
-    model.fit(z[rows], targets[rows], None if weights is None else weights[rows])
-    left_out = model.cv_results_[..., np.argmin(abs(penalties - model.alpha_))]
-    if len(z) > _CHOOSING:
-        model = Ridge(model.alpha_, copy_X=False).fit(z, targets, weights)
-    return model.coef_, model.intercept_, np.arange(len(z))[rows], left_out
-
-
-def _sharpness(scores: np.ndarray, classes: np.ndarray) -> float:
-    """The factor that makes `scores` the likeliest logits. As in Platt's scaling, no label is taken to be certain."""
-    doubt = 1 / (len(scores) + 2)
-    truth = (1 - doubt) * np.eye(scores.shape[1])[classes] + doubt / scores.shape[1]
+    order, scores, labels = np.argsort(classes, kind="stable"), [], list[int]()
+    order = order[np.bincount(classes)[classes[order]] > 1]  # No fold may take a whole class.
+    for fold in range(_FOLDS):
+        if len(held := order[fold::_FOLDS]) and len(labels) < _CALIBRATING:
+            rest = np.delete(np.arange(len(z)), held)
+            mean = (others := z[rest]).mean(0)
+            others -= mean
+            coefficients, bias, _ = _ridge(others, classes[rest], weights[rest], penalty)
+            scores.append((z[held] - mean) @ coefficients.T + bias)
+            labels.extend(classes[held])
+    if not labels:
+        return 1.0
+    unseen, doubt, count = np.vstack(scores), 1 / (len(labels) + 2), classes.max() + 1
+    truth = (1 - doubt) * np.eye(count)[labels] + doubt / count  # As in Platt's scaling, no label is certain.
 
     def loss(log_factor: float) -> float:
-        return -(truth * scipy.special.log_softmax(np.exp(log_factor) * scores, 1)).sum()
+        return -(truth * scipy.special.log_softmax(np.exp(log_factor) * unseen, 1)).sum()
 
     return float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-3, 5)).x))
 
 
-def classifier(features: np.ndarray, classes: np.ndarray, weights: np.ndarray | None) -> Linear:
-    """A ridge classifier that penalises a feature less, the more of its variance the classes explain.
-
-    It overwrites `features`.
-    """
+def classifier(features: np.ndarray, classes: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Linear:
+    """A ridge classifier that penalises a feature less, the more relevant it is. It overwrites `features`."""
     limits, (mean, gain) = bounds(features), standardize(features)
-    features *= (scales := relevance(features, classes))
-    targets = 2 * np.eye(classes.max() + 1, dtype=features.dtype)[classes] - 1
-    coefficients, bias, rows, left_out = regression(features.reshape(len(features), -1), targets, weights)
-    factor = _sharpness(left_out, classes[rows])
-    return Linear(mean, limits, factor * coefficients.reshape(-1, *mean.shape) * (gain * scales), factor * bias)
+    z, rows = features.reshape(len(features), -1), sample(classes, _CHOOSING, rng)
+    coefficients, bias, penalty = _ridge(z[rows], classes[rows], weights[rows], None)
+    factor = _sharpness(z[rows], classes[rows], weights[rows], penalty)
+    if len(rows) < len(z):
+        coefficients, bias, _ = _ridge(z, classes, weights, penalty)
+    return Linear(mean, limits, factor * coefficients.reshape(-1, *mean.shape) * gain, factor * bias)

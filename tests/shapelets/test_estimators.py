@@ -66,6 +66,23 @@ def test_gradients_lower_the_loss_on_new_series(monkeypatch):
     assert refined < 0.9 * loss()
 
 
+def test_steps_that_raise_the_held_out_loss_are_not_taken(monkeypatch):
+    monkeypatch.setattr(_distilling, "_RATE", 50)
+    wild = ShapeletClassifier(6, n_candidates=500, random_state=0).fit(X, Y)
+    assert wild.score(TEST, TRUTH) >= 0.9
+
+
+def test_labels_that_mean_nothing_give_no_confidence():
+    labels = np.random.default_rng(0).permutation(len(TEST)) % 2
+    assert drawn(600).fit(TEST, labels).predict_proba(X).max(1).mean() < 0.6
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 2], [0, 1, 2, 3, 4, 6, 7]])
+def test_a_class_may_have_one_series(rows):
+    series = [X[row] for row in rows]
+    assert_array_equal(drawn().fit(series, Y[rows]).predict(series), Y[rows])
+
+
 def test_variants_that_a_warp_ruins_teach_nothing():
     rng, y = np.random.default_rng(0), np.arange(120) % 2
     x = 100.0 * (np.arange(32) % 4 == 0) + rng.normal(0, 0.3, (120, 32)) + y[:, None] * (np.arange(32) % 4 == 2)
@@ -112,9 +129,13 @@ def test_constant_series_give_the_commonest_class():
     assert model.predict(np.ones((1, 2, 30))).tolist() == [1]
 
 
-def test_a_large_training_set_chooses_its_penalty_on_a_sample(monkeypatch):
+def test_a_large_training_set_is_sampled_from_every_class(monkeypatch):
     monkeypatch.setattr(_linear, "_CHOOSING", 20)
-    assert drawn(600, class_weight="balanced").fit(X, Y).score(TEST, TRUTH) >= 0.95
+    monkeypatch.setattr(_distilling, "MOST_SERIES", 20)
+    labels = np.array(["rare", *Y[1:]])
+    model = ShapeletClassifier(20, n_candidates=500, class_weight="balanced", random_state=0).fit(X, labels)
+    assert model.score(TEST, TRUTH) >= 0.85
+    assert np.isfinite(model.importances_).all()
 
 
 def test_it_works_in_a_pipeline_a_grid_search_and_a_pickle():
@@ -182,6 +203,7 @@ def test_a_long_fit_shows_progress(monkeypatch, capsys, verbose, terminal, long,
         (np.ones((2, 50, 1)), [0, 1], {}, "swap its last two axes"),
         (X, Y[1:], {}, "inconsistent numbers of samples"),
         (X, ["a"] * len(X), {}, "only one class"),
+        (X[:3], ["a", None, "b"], {}, "series 1 has no label"),
         (X, Y, {"max_shapelets": 0}, "max_shapelets must be a positive integer"),
         (X, Y, {"shapelet_lengths": [5, 33]}, "longest series' 32"),
         (X, Y, {"shapelet_lengths": 0.2}, "shapelet_lengths must be a positive integer"),

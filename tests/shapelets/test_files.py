@@ -48,6 +48,7 @@ def test_a_label_may_begin_as_a_comment_does(tmp_path):
     [
         ("a.csv", "a,1,2\n", "expected a .tsv or .ts file"),
         ("a.tsv", "\n", "no series"),
+        ("a.ts", "", "no series"),
         ("a.tsv", "a,1,2\nb,3,4\n", "separated by tabs"),
         ("a.tsv", "a\t1\t2\nb\t3\n", "columns changed from 3 to 2 at row 2"),
         ("a.tsv", "a\t1\t2\nb\t3,5\t4\n", "series 2.*'3,5'"),

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import memconv
 from memconv.shapelets import ShapeletTransform, _distilling, _search
-from memconv.shapelets._series import Series
+from memconv.shapelets._series import Scaling, Series
 
 
 def distances(shapelet, one, deviation):
@@ -93,6 +93,34 @@ def test_a_call_holds_a_block_of_windows_and_no_distances():
     _, block = next(_search._blocks(Series.of(x, bank.scaling), bank.values[0].size))
     plan = memconv.memory_report(_search._match, block, bank.kinds.at(0), bank.values[:64], bank.thresholds[:64])
     assert plan.peak_bytes < 8e6  # This block's distances would take 12 MB, and all of them 20 GB.
+
+
+@pytest.mark.parametrize(
+    ("lengths", "steps"),
+    [([150] * 50, {256}), ([150] * 5000, {160}), ([*range(1, 1400)], {1536, 1024, 512, 256, 32}), ([5, 20], {32})],
+)
+def test_blocks_hold_every_series_once_in_few_shapes(lengths, steps):
+    series = [np.arange(float(n))[None] for n in lengths]
+    blocks = list(_search._blocks(Series.of(series, Scaling.of(series)), 11))
+    assert sorted(np.concatenate([rows for rows, _ in blocks])) == list(range(len(lengths)))
+    assert all(block.lengths.max() <= block.values.shape[-1] for _, block in blocks)
+    assert {block.values.shape[-1] for _, block in blocks} == steps
+
+
+def test_each_pick_lowers_the_ridge_loss_most():
+    rng = np.random.default_rng(0)
+    features, scales, targets = rng.normal(size=(30, 25, 1)), rng.uniform(0.5, 2, (25, 1)), rng.normal(size=(30, 2))
+    features += features[:, :1]
+    z, targets = ((features - features.mean(0)) / features.std(0) * scales)[..., 0], targets - targets.mean(0)
+
+    def loss(columns):
+        kernel = z[:, columns] @ z[:, columns].T + _distilling._PENALTY * 30 * 8 * np.eye(30)
+        return np.sum(targets * np.linalg.solve(kernel, targets))
+
+    expected = []
+    for _ in range(8):
+        expected.append(min(set(range(25)) - set(expected), key=lambda i: loss([*expected, i])))
+    assert _distilling._picked(features, scales, targets, 8).tolist() == expected
 
 
 def test_the_refining_gradient_is_that_of_the_ridge_loss():
