@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add("--tables", nargs="+", choices=("accuracy", "time"), default=("accuracy", "time"))
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    add("--seeds", type=int, default=1, help="for accuracy (default: %(default)s)")
+    add("--seeds", type=int, default=2, help="for accuracy (default: %(default)s)")
     add("--again", action="store_true", help="also run what is saved")
     add("--results", type=pathlib.Path, default=pathlib.Path(__file__).with_name("results.jsonl"))
     add("--page", type=pathlib.Path, help="a page whose two tables are to be replaced, such as docs/shapelets.md")
@@ -91,8 +91,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     lines = options.results.read_text("utf-8").splitlines() if options.results.exists() else []
     runs: Runs = {_key(run): run for run in map(json.loads, lines)}
-    sets = dict.fromkeys(CONTENDERS, _SETS) | {"LearningShapelets": SMALL}
-    jobs = [("accuracy", c, [(name, seed) for seed in range(options.seeds) for name in sets[c]]) for c in CONTENDERS]
+    every = [(name, seed) for seed in range(options.seeds) for name in _SETS]
+    jobs = [("accuracy", c, [(name, 0) for name in SMALL] if c == "LearningShapelets" else every) for c in CONTENDERS]
     jobs += [("time", contender, [(name, 0)]) for contender, name in _TIMED]
     if options.peers:
         peers = str(pathlib.Path(options.peers).absolute())

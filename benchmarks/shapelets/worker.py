@@ -44,7 +44,7 @@ def _learning_shapelets(seed: int, train: Any, test: Any) -> Entrant:
     series = to_time_series_dataset([one.T for one in (*train, *test)])
     known = series[: len(train)]
     series = (series - np.nanmean(known, (0, 1))) / np.nanstd(known, (0, 1))
-    model = LearningShapelets(optimizer=Adam(0.01), max_iter=500, random_state=seed)
+    model = LearningShapelets(optimizer=Adam(0.01), max_iter=500, max_size=series.shape[1], random_state=seed)
     return model, series[: len(train)], series[len(train) :]
 
 

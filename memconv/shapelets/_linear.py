@@ -7,6 +7,7 @@ import numpy as np
 import scipy.optimize
 import scipy.special
 from sklearn.linear_model import Ridge, RidgeCV
+from threadpoolctl import threadpool_limits
 
 # Penalties, in units of the mean squared length of a series' features.
 _PENALTIES = np.logspace(-3, 1, 9)
@@ -106,8 +107,9 @@ def classifier(features: np.ndarray, classes: np.ndarray, weights: np.ndarray, r
     """A ridge classifier that penalises a feature less, the more relevant it is. It overwrites `features`."""
     limits, (mean, gain) = bounds(features), standardize(features)
     z, rows = features.reshape(len(features), -1), sample(classes, _CHOOSING, rng)
-    coefficients, bias, penalty = _ridge(z[rows], classes[rows], weights[rows], None)
-    factor = _sharpness(z[rows], classes[rows], weights[rows], penalty)
+    with threadpool_limits(1, "blas"):  # On busy cores, threads make this size of eigenproblem 30 times dearer.
+        coefficients, bias, penalty = _ridge(z[rows], classes[rows], weights[rows], None)
+        factor = _sharpness(z[rows], classes[rows], weights[rows], penalty)
     if len(rows) < len(z):
         coefficients, bias, _ = _ridge(z, classes, weights, penalty)
     return Linear(mean, limits, factor * coefficients.reshape(-1, *mean.shape) * gain, factor * bias)
