@@ -43,7 +43,7 @@ class ShapeletClassifier(ClassifierMixin, ShapeletEstimator):
         classes_: the labels, sorted.
         shapelets_: a sequence of `Shapelet`.
         importances_: `(classes, shapelets)`: how much more each shapelet adds to a class's logit on that class's
-            training series than on the other classes', on average.
+            training series than on the other classes', on average. With two classes, the rows are equal.
     """
 
     def __init__(
@@ -108,7 +108,9 @@ class ShapeletClassifier(ClassifierMixin, ShapeletEstimator):
         return np.array(list(dict.fromkeys(ranked))[:PLOTTED])
 
     def _title(self, index: int) -> str:
-        return f"Shapelet {index}, which tells class {self.classes_[self.importances_[:, index].argmax()]}"
+        importances = self.importances_[:, index]
+        whose = f" for class {self.classes_[importances.argmax()]}" if len(self.classes_) > 2 else ""
+        return f"Shapelet {index} (importance {importances.max():.2g}{whose})"
 
 
 class ShapeletTransform(TransformerMixin, ShapeletEstimator):
