@@ -14,7 +14,7 @@ import numpy as np
 
 from memconv._jaxprs import Graph, Step, Value, nbytes
 from memconv._state import is_float
-from memconv.memory._costs import ELEMENTWISE, VIEWS, Residuals, active_values, flops, inner_bytes
+from memconv.memory._costs import VIEWS, Residuals, active_values, flops, inner_bytes, is_elementwise
 from memconv.memory._passes import CONTRACTIONS, needed_steps
 from memconv.memory._schedule import Looping, Schedule, Segment
 
@@ -97,7 +97,7 @@ class Chain:
                 written.update(step.inputs)
         holders = {value: frozenset([value]) for value in self._bytes}
         for step in self._steps:
-            if step.name in VIEWS or (step.name in ELEMENTWISE and step.outputs[0] not in written):
+            if step.name in VIEWS or (is_elementwise(step) and step.outputs[0] not in written):
                 found = frozenset[Value]().union(*(holders.get(value, ()) for value in step.inputs))
                 if step.name in VIEWS or self._size(found) <= 1.25 * self._size(step.outputs):
                     holders[step.outputs[0]] = found
@@ -209,7 +209,7 @@ class Chain:
             best = max(1, min(length // 2, round(math.sqrt(length * state / max(schedule.kept, 1)))))
             divisors = [size for size in range(math.ceil(best / 2), 2 * best + 1) if length % size == 0]
             size = min(divisors, key=lambda size: abs(size - best), default=best)
-            for chunks in _spread(range(length // size + 1), 11)[1:]:
+            for chunks in _spread(range(length // size + 1), 51)[1:]:
                 rest = length - chunks * size
                 kept = inputs + chunks * state + rest * schedule.kept
                 during = work + schedule.peak + max(size - rest, 0) * schedule.kept + (stacks if rest else 0)

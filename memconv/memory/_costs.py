@@ -66,6 +66,14 @@ def total_flops(jaxpr: Jaxpr) -> int:
     return total
 
 
+def is_elementwise(step: Step) -> bool:
+    """Whether `step` works entry by entry. It may be a function with a derivative of its own, such as relu."""
+    if step.name != "custom_jvp_call":
+        return step.name in ELEMENTWISE
+    names = {equation.primitive.name for equation in equations(step.equation.params["call_jaxpr"].jaxpr)}
+    return len(step.outputs) == 1 and names <= {*ELEMENTWISE, "broadcast_in_dim", "custom_jvp_call", "jit"}
+
+
 def inner_bytes(step: Step) -> int:
     """The largest array made inside `step`, as in a custom rule or a branch, but for its operands and results."""
     inner = (equation for jaxpr in jaxprs_in_params(step.equation.params) for equation in equations(jaxpr))
@@ -100,7 +108,7 @@ class Residuals:
             return step.inputs[1:], 0
         if step.name == "mul" and not flags[0]:
             return step.inputs[:1], 0
-        if step.name in ELEMENTWISE:  # XLA computes the derivative's factor again from them.
+        if is_elementwise(step):  # XLA computes the derivative's factor again from them.
             return step.outputs if step.name in _DERIVED_FROM_RESULT else step.inputs, 0
         # A call with a custom rule is a new object each time, around the same traced function.
         parameters = step.equation.params.get("call_jaxpr") or tuple(step.equation.params.items())
