@@ -19,7 +19,7 @@ from memconv.memory._passes import CONTRACTIONS, needed_steps
 from memconv.memory._schedule import Looping, Schedule, Segment
 
 _MOST_CUTS, _MOST_LABELS, _BODY_SCHEDULES = 200, 128, 5
-_PRICE_OF_EXCESS = 1e5
+_PRICE_OF_EXCESS, _NEAR = 1e5, 1.15
 _OPAQUE = {"cond", "custom_vjp_call"}
 _HEAVY = {*CONTRACTIONS, *_OPAQUE, "scan", "shard_map", "while"}
 
@@ -254,6 +254,10 @@ class Chain:
         """The schedule with the least extra work whose peak is within `cap`, and within `aim` wherever it can be."""
         ways = self._search(cap, _MOST_LABELS, aim)
         return self._schedule(ways, -1) if ways[-1].size else None
+
+    def leanest(self) -> Schedule:
+        """The schedule that keeps the least, near the least peak. It is mostly a checkpoint on each block."""
+        return self._schedule(self._search(_NEAR * self.least_peak(), _MOST_LABELS), 0)
 
     def least_peak(self) -> float:
         """The lowest cap that a schedule meets, to half a percent."""

@@ -26,6 +26,8 @@ _PRICE_OF_PARTS = 1.15
 # The search aims this far below the room, and is content with a plan that fills this much of it.
 _AIM, _FULL = 0.98, 0.93
 _MOST_CAPS = 16
+# In place of a cap, it asks for the choice that keeps the least.
+_LEANEST = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +77,9 @@ class Forms:
         XLA's peak may then lie elsewhere than the model's, as in a kernel's scratch space. So all other places still
         aim at the cap.
         """
+        if cap == _LEANEST:
+            leanest = [Choice(chain.leanest(), regions) for chain, regions in self._chains]
+            return min(leanest, key=lambda choice: choice.schedule.peak * (_PRICE_OF_PARTS if choice.regions else 1))
         schedules = [(chain.cheapest(cap, aim), regions) for chain, regions in self._chains]
         found = [Choice(schedule, regions) for schedule, regions in schedules if schedule]
         return min(found, key=lambda choice: choice.price) if found else self._cheapest(self.least_peak, cap)
@@ -147,6 +152,13 @@ def trials(forms: Forms, plan: Callable[[float], MemoryReport], room: float, gue
             low = (peak if is_new else cap), used
         else:
             high = peak, used
+        if not low and cap < forms.least_peak:  # The model is at its end, and its fine points may be what fails.
+            leanest = forms.cheapest(_LEANEST)
+            if (key := (leanest.schedule.peak, leanest.price)) not in tried:
+                tried[key] = Trial(_LEANEST, leanest, plan(_LEANEST))
+                yield tried[key]
+                if tried[key].report.temp_bytes <= room:
+                    return
         if low and high:
             share = (_AIM * room - low[1]) / (high[1] - low[1]) if is_new else 0.5
             cap = low[0] + min(max(share, 0.1), 0.9) * (high[0] - low[0])
