@@ -69,7 +69,7 @@ def nbytes(aval: Any) -> int:
 
 def _has_users_line(equation: JaxprEqn) -> bool:
     """JAX caches traces, so the frames above the start of an inner one may be those of some earlier call."""
-    traceback = equation.source_info.traceback
+    traceback: Any = equation.source_info.traceback
     codes = traceback.raw_frames()[0] if traceback else ()
     current = itertools.takewhile(lambda code: "trace_to_jaxpr" not in code.co_name, codes)
     return any(is_users(code.co_filename) for code in current)
