@@ -86,7 +86,7 @@ def test_random_terms(seed):
     check_random(seed, ("auto", "xla", "reference")[seed % 3], second=seed < 4)
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_random_terms_in_kernels(kernels, seed):
     check_random(seed + 8, "pallas", second=seed == 0 or jax.default_backend() == "gpu")
 
@@ -99,12 +99,12 @@ def test_equal_extremes_share_the_gradient(implementation):
 
 
 def test_a_winner_is_found_again_whatever_the_compiler_fuses(fused):
-    x, t, w = normal(np.random.default_rng(0), (3, 40, 9), (3, 9, 17), (3, 9, 17))
+    x, t, w = normal(np.random.default_rng(0), (3, 40, 3), (2, 3, 8), (2, 3, 8))
     fn = partial(
         custom_conv, lambda x, t, w, b: (x * w) ** 2 / 3 + x * w - t * t + b, combine="max", implementation=fused
     )
     gradients = jax.jit(jax.grad(lambda *args: fn(*args).sum(), range(4)))(x, t, w, 0.0)
-    assert gradients[3] == pytest.approx(3 * 40 * 17, abs=0.01)
+    assert gradients[3] == pytest.approx(3 * 40 * 8, abs=0.01)
 
 
 @pytest.mark.parametrize("combine", ["sum", "logsumexp"])

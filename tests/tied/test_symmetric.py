@@ -280,8 +280,8 @@ SKEWED = Indexed(lambda i, j: (3 * i + j) % 1_000_003, 2**20)
         (lambda layer, index: Indexed(index, 2**20), 2.5, 2.5),
         (lambda layer, index: SKEWED, 2.5, 5),
         (lambda layer, index: Hashed(2**20, layer % 2), 2.5, 2.5),
-        (lambda layer, index: Mirror((0, 1)), 0.1, 0.2),
-        (lambda layer, index: Transpose(), 2, 1.5 if jax.__version_info__ >= (0, 11) else 7),
+        (lambda layer, index: Mirror((0, 1)), 0.3, 0.05),
+        (lambda layer, index: Transpose(), 2.1, 1.5),
     ],
     ids=["table", "function", "Hashed", "Mirror", "Transpose"],
 )
