@@ -97,7 +97,7 @@ class _Loop:
             always = threaded(step[0]) >= 0  # But on all of a CPU's cores.
             # A loop needs no barrier, which slows it.
             values, carried = jax.checkpoint(wide_term, prevent_cse=False)(step[1], carry[1])
-            return ([a + jnp.where(always, b, 0) for a, b in zip(carry[0], values, strict=True)], carried), None
+            return ([a + always.astype(b.dtype) * b for a, b in zip(carry[0], values, strict=True)], carried), None
 
         if count > 1 and not start and is_linear(self.term.jaxpr, range(len(captured), len(captured) + len(xs))):
             return jax.checkpoint(wide_term)([leaf.sum(0) for leaf in xs], [])

@@ -118,7 +118,8 @@ def _explained(target: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if any("cudnn" in frame.filename for frame in traceback.extract_tb(error.__traceback__)):
+        frames = traceback.extract_tb(error.__traceback__)
+        if "__cudnn$fmha" in str(error) or any("cudnn" in frame.filename for frame in frames):
             cause = 'cuDNN attention asks the attached GPU what it supports. Plan it with implementation="xla"'
         elif any(words in str(error) for words in _MESH_ERRORS):
             cause = (

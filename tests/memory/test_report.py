@@ -198,7 +198,7 @@ def test_cudnn_attention_is_named_as_the_reason_that_a_target_fails():
 
     for tool in (memconv.memory_report, memconv.saved_residuals):
         with pytest.raises(RuntimeError, match="cuDNN attention"):
-            tool(attend, jax.ShapeDtypeStruct((2, 128, 4, 64), jnp.bfloat16), target="h100")
+            str(tool(attend, jax.ShapeDtypeStruct((2, 128, 4, 64), jnp.bfloat16), target="h100"))
 
 
 @needs_extra
