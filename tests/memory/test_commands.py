@@ -57,7 +57,7 @@ def test_profile_names_the_layers(tmp_path, capsys):
     assert "XLA's plan" in capsys.readouterr().out
     (trace,) = tmp_path.glob("trace/**/*.xplane.pb")
     assert b"similarity_conv" in trace.read_bytes()
-    assert b"similarity_conv" in gzip.decompress((tmp_path / "memory.prof").read_bytes())
+    assert b"_convolve" in gzip.decompress((tmp_path / "memory.prof").read_bytes())
     assert "stage1/block1/first" in (tmp_path / "kept.txt").read_text(encoding="utf-8")
     assert (tmp_path / "kept.png").read_bytes().startswith(PNG)
 

@@ -196,9 +196,9 @@ def test_cudnn_attention_is_named_as_the_reason_that_a_target_fails():
     def attend(q):
         return jax.nn.dot_product_attention(q, q, q, implementation="cudnn")
 
-    for tool in (memconv.memory_report, memconv.saved_residuals):
+    for tool in (memconv.memory_report, lambda *args, target: memconv.saved_residuals(*args, target=target).plan):
         with pytest.raises(RuntimeError, match="cuDNN attention"):
-            str(tool(attend, jax.ShapeDtypeStruct((2, 128, 4, 64), jnp.bfloat16), target="h100"))
+            tool(attend, jax.ShapeDtypeStruct((2, 128, 4, 64), jnp.bfloat16), target="h100")
 
 
 @needs_extra
