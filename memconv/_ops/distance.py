@@ -45,6 +45,7 @@ def distance_conv(
     Differences are taken directly, so the result is exact on data far from zero. The derivative of an L2 distance
     of 0 is 0. A NaN in a valid window reaches the result.
 
+    >>> import jax.numpy as jnp
     >>> x, kernel = jnp.array([[0.0], [3.0], [4.0]]), jnp.zeros((2, 1, 1))
     >>> distance_conv(x, kernel).tolist(), distance_conv(x, kernel, reduce="mean").tolist()
     ([[3.0], [5.0]], [4.0])
@@ -94,6 +95,7 @@ def best_match(
 
     It takes all the arguments of `distance_conv`, so one set of options serves both. `reduce` must be "min" or None.
 
+    >>> import jax.numpy as jnp
     >>> distance, position = best_match(jnp.array([[9.0], [1.0], [2.0]]), jnp.array([[[1.0]], [[3.0]]]))
     >>> distance.tolist(), position.tolist()
     ([1.0], [1])

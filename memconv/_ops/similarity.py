@@ -31,6 +31,7 @@ def similarity_conv(
     `y[p, f] = Σ_{k,c} weights[k, c, f] · φ(x[p + k, c] − templates[k, c, f])`. The SimNets papers put a minus in
     front. The backward pass keeps the three arguments and nothing else.
 
+    >>> import jax.numpy as jnp
     >>> x = jnp.array([[1.0], [2.0], [4.0]])
     >>> similarity_conv(x, jnp.ones((2, 1, 1)), jnp.full((2, 1, 1), 10.0), padding="VALID").tolist()
     [[10.0], [40.0]]

@@ -103,7 +103,8 @@ def test_a_winner_is_found_again_whatever_the_compiler_fuses(fused):
     fn = partial(
         custom_conv, lambda x, t, w, b: (x * w) ** 2 / 3 + x * w - t * t + b, combine="max", implementation=fused
     )
-    gradients = jax.jit(jax.grad(lambda *args: fn(*args).sum(), range(4)))(x, t, w, 0.0)
+    optimised = {"xla_backend_optimization_level": 3}
+    gradients = jax.jit(jax.grad(lambda *args: fn(*args).sum(), range(4)), compiler_options=optimised)(x, t, w, 0.0)
     assert gradients[3] == pytest.approx(3 * 40 * 8, abs=0.01)
 
 
