@@ -21,6 +21,7 @@ OTHERS = np.float32([-3, -2, -0.5, 0, 0.7, 1, 2, 3])
 @pytest.mark.parametrize(
     "name", sorted(REWRITES.keys() - {"clamp", "fma", "fmuladd", "polynomial", "integer_pow", "one_minus_square"})
 )
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 def test_rewrites_are_accurate(name):
     args = [POINTS]
     if name in ("atan2", "pow", "rem"):
