@@ -23,7 +23,7 @@ PATIENCE = 600
 @pytest.fixture
 def start(tmp_path):
     """Starts `python -m train train` on one device, in a folder of its own."""
-    env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy") and key != "XLA_FLAGS"}
+    env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
     env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     env["PYTHONPATH"] = str(Path(__file__).parents[2])
     with contextlib.ExitStack() as stack:
