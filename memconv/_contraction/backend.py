@@ -92,8 +92,8 @@ class Backend:
         """The gradients that `pullback` describes, or None if the back end for `platform` has no method `name`.
 
         "pull_back" takes the valid positions of each example, and "pull_back_at" where one window of each filter
-        starts. Both then take the further arguments of `pullback.cotangent`, and the latter a
-        `wrap` as in `scatter_at`.
+        starts. Both then take the further arguments of `pullback.cotangent`, and the latter a `wrap`
+        as in `scatter_at`.
         """
         job, operands = _with_padding_marked(job, operands, platform)
         method = getattr(self._chosen(platform, job, operands), name, None)

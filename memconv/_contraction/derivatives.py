@@ -13,14 +13,10 @@ from jax.interpreters import ad
 
 from memconv._contraction.metrics import root_slope
 from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Operands, Sum, summing_dtype
+from memconv._state import replaced
 
 Arrays = Sequence[jax.Array]
 Contract = Callable[[Sum, Operands], list[jax.Array]]
-
-
-def replaced(values: Sequence[Any], where: Sequence[bool], new: Sequence[Any]) -> list[Any]:
-    rest = iter(new)
-    return [next(rest) if chosen else value for value, chosen in zip(values, where, strict=True)]
 
 
 def finite_or_zero(a: jax.Array) -> jax.Array:

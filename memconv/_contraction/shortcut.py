@@ -13,8 +13,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, partial_eval
 
 from memconv._contraction.backend import Backend
-from memconv._contraction.derivatives import replaced
 from memconv._contraction.primitive import register
+from memconv._state import replaced
 
 Arrays = Sequence[jax.Array]
 # From the platform, the back end, the arguments, which of them move, and the cotangents, to their gradients or None.

@@ -19,6 +19,14 @@ State = tuple[jax.Array, ...]
 
 # What each combination makes of no terms.
 IDENTITY = {"sum": 0.0, "max": -jnp.inf, "min": jnp.inf, "logsumexp": -jnp.inf}
+# Each combination along axes, and of two arrays.
+REDUCE: dict[str, Callable[..., jax.Array]] = {
+    "sum": jnp.sum,
+    "max": jnp.max,
+    "min": jnp.min,
+    "logsumexp": jax.nn.logsumexp,
+}
+MERGE: dict[str, Callable[..., jax.Array]] = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 
 
 class Operands(NamedTuple):

@@ -1,6 +1,5 @@
 """Products with a tied weight that take less arithmetic or memory than expanding it."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -47,9 +46,7 @@ def block_product(product: Product, x: jax.Array, free: jax.Array, symmetry: Tra
     return jnp.concatenate([product(top, a) + product(bottom, b.T), product(top, b) + product(bottom, d)], -1)
 
 
-@functools.partial(
-    jax.jit, static_argnames=("product", "shape")
-)  # Outside `jit`, each call would compile the loop anew.
+@jax.jit(static_argnames=("product", "shape"))  # Outside `jit`, each call would compile the loop anew.
 def strip_product(product: Product, x: jax.Array, free: jax.Array, symmetry: LookedUp, shape: Shape) -> jax.Array:
     """`x @ W`, in a loop over strips of columns."""
     rows, columns = shape
@@ -106,4 +103,4 @@ def fft_product(x: jax.Array, free: jax.Array, symmetry: Circulant | Toeplitz, s
         spectrum = jnp.fft.rfft(x, length) * jnp.fft.rfft(kernel, length)[None]
         return jnp.fft.irfft(spectrum, length)[:, start : start + columns]
 
-    return over_batch(convolve, x.ndim - 1, [x], [kernel])  # Before jax 0.12, XLA gathers a sharded batch for an FFT.
+    return over_batch(convolve, x.ndim - 1, [x], [kernel])  # jax 0.11.2 gathers a sharded batch for an FFT.

@@ -1,20 +1,11 @@
 """The plain formula of a sum onto the outputs, which autodiff differentiates as it would a user's own code."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 
 from memconv._contraction.metrics import root
-from memconv._contraction.sums import Operands, Sum, summing_dtype
+from memconv._contraction.sums import REDUCE, Operands, Sum, summing_dtype
 from memconv._patches import patches
-
-_COMBINE: dict[str, Callable[..., jax.Array]] = {
-    "sum": jnp.sum,
-    "max": jnp.max,
-    "min": jnp.min,
-    "logsumexp": jax.nn.logsumexp,
-}
 
 
 def run(job: Sum, operands: Operands) -> list[jax.Array]:
@@ -34,5 +25,5 @@ def run(job: Sum, operands: Operands) -> list[jax.Array]:
     terms = jnp.vectorize(term)(*arrays)
     # Else XLA computes them again for the gradient of a maximum, perhaps rounded in another way.
     terms = jax.lax.optimization_barrier(terms) if job.exact else terms
-    sums = _COMBINE[job.combine](terms, (-3, -2)).reshape(job.shape(operands))
+    sums = REDUCE[job.combine](terms, (-3, -2)).reshape(job.shape(operands))
     return [root(sums) if job.rooted else sums]

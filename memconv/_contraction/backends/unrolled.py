@@ -13,10 +13,9 @@ import numpy as np
 from jax import lax
 
 from memconv._contraction.simplify import SIMPLE
-from memconv._contraction.sums import KERNELS, OUTPUTS, Operands, Sum, summing_dtype
+from memconv._contraction.sums import KERNELS, MERGE, OUTPUTS, Operands, Sum, summing_dtype
 
 _MOST_TERMS, _THIN = 64, 4
-_COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 
 
 def suits(job: Sum, operands: Operands) -> bool:
@@ -45,7 +44,7 @@ def run(job: Sum, operands: Operands) -> Sequence[jax.Array]:
 
     def total(values: Sequence[jax.Array]) -> jax.Array:
         if job.onto == OUTPUTS:
-            return functools.reduce(_COMBINE[job.combine], [a for value in values for a in jnp.unstack(value, axis=-2)])
+            return functools.reduce(MERGE[job.combine], [a for value in values for a in jnp.unstack(value, axis=-2)])
         like = jax.ShapeDtypeStruct(job.shape(operands), dtype)
         spread = jax.linear_transpose(
             lambda x: [under(tap, padded) for padded in [window.pad(x)] for tap in taps], like

@@ -16,15 +16,24 @@ from jax import lax
 from memconv._chunking import even_share
 from memconv._contraction.blocks import in_blocks, reversed_sum
 from memconv._contraction.simplify import hoisted
-from memconv._contraction.sums import IDENTITY, INPUTS, KERNELS, OUTPUTS, Fold, Operands, State, Sum, summing_dtype
+from memconv._contraction.sums import (
+    IDENTITY,
+    INPUTS,
+    KERNELS,
+    MERGE,
+    OUTPUTS,
+    REDUCE,
+    Fold,
+    Operands,
+    State,
+    Sum,
+    summing_dtype,
+)
 from memconv._hints import threaded
 from memconv._patches import patches, windows_at
 
 _AXES = {INPUTS: "pgk", KERNELS: "kgf", OUTPUTS: "pgf"}
 _SUMMED = {INPUTS: "f", KERNELS: "p", OUTPUTS: "k"}
-_COMBINE = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
-_COMBINE_TWO = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
-
 # Elements in the largest array of a block: enough to fill an accelerator, or few enough to stay in a CPU's cache.
 _FUSED_BLOCK, _CPU_BLOCK = 2**22, 2**19
 # The most terms, and about the most operations, in a step of a CPU's loop; and too few terms to repay its compilation.
@@ -119,7 +128,7 @@ def _summed(fuses: bool, job: Sum, operands: Operands) -> list[jax.Array]:
     for i in range(len(job.dtypes)):
         operands = lax.optimization_barrier(operands)
         groups = [[spread(_AXES[kind], a) for a in group] for kind, group in enumerate(operands)]
-        sums.append(_COMBINE[job.combine](term(*groups)[i], 0))  # type: ignore[operator]
+        sums.append(REDUCE[job.combine](term(*groups)[i], 0))
     return sums
 
 
@@ -132,7 +141,7 @@ def _in_steps(job: Sum, groups: Sequence[Sequence[jax.Array]]) -> list[jax.Array
     length, *shape = jnp.broadcast_shapes(*(a.shape for a in jax.tree.leaves(groups)))
     if length * math.prod(shape) <= _FEW_TERMS:
         values = term(*jax.tree.map(lambda a: jnp.broadcast_to(a, (length, *shape)), groups))
-        return [_COMBINE[job.combine](a, 0) for a in values]  # type: ignore[operator]
+        return [REDUCE[job.combine](a, 0) for a in values]
     count = min(max(_STEP_OPERATIONS // len(term.ops), 1), _STEP_TERMS)
 
     def added(sums: list[jax.Array], start: Any, count: int) -> list[jax.Array]:
@@ -142,7 +151,7 @@ def _in_steps(job: Sum, groups: Sequence[Sequence[jax.Array]]) -> list[jax.Array
         parts = jax.tree.map(cut, groups)
         for i in range(count):
             values = term(*jax.tree.map(lambda a, i=i: jnp.broadcast_to(a[i % len(a)], shape), parts))
-            sums = list(map(_COMBINE_TWO[job.combine], sums, values))
+            sums = list(map(MERGE[job.combine], sums, values))
         return sums
 
     sums = [jnp.full(shape, IDENTITY[job.combine], summing_dtype(groups))] * len(term.results)

@@ -21,9 +21,19 @@ from memconv._contraction.backends.cpu.plan import Plan, planned, planned_pullba
 from memconv._contraction.blocks import reversed_sum
 from memconv._contraction.formula import Formula, Rewrites
 from memconv._contraction.simplify import hoisted
-from memconv._contraction.sums import INPUTS, KERNELS, OUTPUTS, Fold, Operands, Pullback, State, Sum, summing_dtype
+from memconv._contraction.sums import (
+    INPUTS,
+    KERNELS,
+    OUTPUTS,
+    REDUCE,
+    Fold,
+    Operands,
+    Pullback,
+    State,
+    Sum,
+    summing_dtype,
+)
 
-_COMBINE: dict[str, Any] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 # With this many terms for each output, what depends on the outputs alone is worth an array of its own.
 _REUSE = 32
 # With fewer filters in a group, adding each window to the input's gradient may cost more than its terms.
@@ -69,7 +79,7 @@ def run(job: Sum, operands: Operands) -> Sequence[jax.Array]:
     kind = functools.partial(SumKernel, shape=job.shape(padded))
     results = _call(kind, plan, dataclasses.replace(job, rooted=rooted), padded)
     results = [a.reshape(plan.copies, -1) for a in results]
-    sums = [plan.layouts[RESULT].restored(_COMBINE[job.combine](a, 0)) for a in results]
+    sums = [plan.layouts[RESULT].restored(REDUCE[job.combine](a, 0)) for a in results]
     if job.onto == INPUTS:
         unpad = jax.linear_transpose(job.window.pad, jax.ShapeDtypeStruct(job.shape(operands), wide))
         sums = [unpad(a.reshape(job.shape(padded)))[0] for a in sums]
