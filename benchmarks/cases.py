@@ -167,6 +167,7 @@ def _tiny_conv(layer: Conv) -> Conv:
         window=tuple(min(taps, 3) for taps in layer.window),
         channels=min(layer.channels, 8),
         features=min(layer.features, 8),
+        groups=min(layer.groups, 8),
     )
 
 

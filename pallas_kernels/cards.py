@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,10 @@ _NAMES = {
     r"\b(A2|A10G?|A16|A40)\b|RTX A[2-6]\d00|GeForce RTX 30": "8.6",
     r"\bT4G?\b|GeForce (RTX 20|GTX 16)|Quadro RTX": "7.5",
 }
+_BY_SELECTION: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
+    "max": lambda a, b: jnp.where((a > b) | (a != a), a, b),
+    "min": lambda a, b: jnp.where((a < b) | (a != a), a, b),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +33,11 @@ class Card:
     name: str = "NVIDIA H100"
     capability: str | None = "9.0"
     multiprocessors: int = 132
+
+    @property
+    def stand_ins(self) -> dict[str, Callable[[jax.Array, jax.Array], jax.Array]]:
+        """Operations that Mosaic lowers to instructions which this card lacks, in others."""
+        return _BY_SELECTION if self.capability == "7.5" else {}
 
 
 def current_card() -> Card:

@@ -118,7 +118,7 @@ class Correlation:
 
     def cut(self, a: jax.Array) -> jax.Array:
         """A fixed operand as `here` indexes it."""
-        return fitted(self.runs.cut(a), self.fixed_shape)
+        return fitted(self.runs.cut(a), (len(a), *self.fixed_shape[1:]))
 
     def walked(self, moving: Arrays, kernels: Arrays, still: Arrays = ()) -> Walked:
         offsets = jnp.asarray(self.offsets[:, :, 0], jnp.int32) if self.lines > 1 else None

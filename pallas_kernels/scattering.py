@@ -5,6 +5,7 @@ This suits few channels, which would leave the other kernels' tiles empty, and c
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,21 +24,37 @@ from pallas_kernels.work import Arrays, Work
 Counts = tuple[int, int, int]
 
 _TAPS_A_BLOCK, _UNROLL = 16, 4
+_LARGE_INPUT = 2**21
 
 
 def scatter(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, counts: Counts) -> list[jax.Array]:
-    """The sums of a term that is 0 where all its outputs are. Each output is read once."""
-    layer = Forward(work.geometry, inputs, kernels)
-    plan = layer.plan(
-        work, tiles.Needs(work.instructions, len(outputs) + 1, len(inputs), len(kernels), across_lanes=True)
-    )
+    """The sums of a term that is 0 where all its outputs are. Each output is read once.
 
-    def cotangents(_: Walked, place: Place, row_tile: jax.Array, refs: Sequence[Ref]) -> Any:
-        resident = [skeleton.load_tile(plan.tile, ref.at[plan.here(0, place)]) for ref in refs]
+    The inputs are copied, and so are their sums. A large batch goes in parts, one after another, to halve the copies.
+    """
+    parts = next((n for n in (2, 3) if len(inputs[0]) % n == 0 and inputs[0].size >= _LARGE_INPUT), 1)
+    size = len(inputs[0]) // parts
+    needs = tiles.Needs(work.instructions, len(outputs) + 1, len(inputs), len(kernels), across_lanes=True)
+    plan = Forward(work.geometry, [a[:size] for a in inputs], kernels).plan(work, needs)
+    fixed = [plan.cut(in_groups(a.reshape(parts, size, *a.shape[1:]), plan.groups)) for a in outputs]
+
+    def cotangents(part: int, _: Walked, place: Place, row_tile: jax.Array, refs: Sequence[Ref]) -> Any:
+        resident = [skeleton.load_tile(plan.tile, ref.at[plan.here(part, place)]) for ref in refs]
         return resident, skeleton.is_new(plan.tile, place.rows, row_tile, 0)
 
-    fixed = [plan.cut(in_groups(a, plan.groups)[None]) for a in outputs]
-    return _scattered("scatter", work.term, layer, plan, (), cotangents, fixed, counts)
+    def of_part(part: int, inputs: Arrays, fixed: Arrays) -> tuple[Arrays, Arrays]:
+        layer = Forward(work.geometry, [a[part * size : (part + 1) * size] for a in inputs], kernels)
+        sums = _scattered("scatter", work.term, layer, plan, (), partial(cotangents, part), fixed, counts)
+        return sums[: counts[0]], sums[counts[0] :]
+
+    first, shared = of_part(0, inputs, fixed)
+    each = [fitted(a, inputs[0].shape) for a in first]
+    for part in range(1, parts):
+        inputs, fixed, each, shared = lax.optimization_barrier((inputs, fixed, each, shared))
+        new, more = of_part(part, inputs, fixed)
+        each = [lax.dynamic_update_slice_in_dim(a, b, part * size, 0) for a, b in zip(each, new, strict=True)]
+        shared = list(map(lax.add, shared, more))
+    return [*lax.optimization_barrier(each), *shared]  # Fused with what follows, the update would copy.
 
 
 def pull_back(
@@ -167,7 +184,7 @@ def scatter_at(
             ]
 
         def over_window(combine: str, term: Callable[..., jax.Array]) -> jax.Array:
-            start, add = skeleton.COMBINE[combine]
+            start, add = skeleton.combination(work, combine)
             empty = skeleton.full(tile, jnp.float32(start), tile.shape[0])
             return skeleton.repeat(taps, min(taps, _UNROLL), lambda k, total: add(total, term(*operands(k))), empty)
 

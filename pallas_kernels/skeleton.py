@@ -25,8 +25,13 @@ Ref = Any
 Line = Callable[[jax.Array], tuple[Sequence[Ref], Sequence[Ref]]]
 
 _WARPS = 4
-# The start and the step of each combination.
-COMBINE = {"sum": (0, lax.add), "max": (-jnp.inf, lax.max), "min": (jnp.inf, lax.min)}
+_COMBINE = {"sum": (0, lax.add), "max": (-jnp.inf, lax.max), "min": (jnp.inf, lax.min)}
+
+
+def combination(work: Work, name: str) -> tuple[float, Callable[..., jax.Array]]:
+    """The start and the step of a combination."""
+    start, step = _COMBINE[name]
+    return start, work.card.stand_ins.get(name, step)
 
 
 def layout(tile: Tile) -> Any:
@@ -138,7 +143,7 @@ def accumulate(
     line: Callable[[jax.Array], Line],
 ) -> list[jax.Array]:
     """`count` tiles of Σ term(rows, columns), over the `steps` of `line(i)` for each `i` in `range(*lines)`."""
-    start, add = COMBINE[work.combine]
+    start, add = combination(work, work.combine)
 
     def adding(i: jax.Array) -> Callable[[jax.Array, Arrays], Arrays]:
         refs = line(i)

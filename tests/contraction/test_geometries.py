@@ -9,6 +9,7 @@ import pytest
 from checks import assert_matches, normal, random_geometry, seeds
 
 import memconv
+from pallas_kernels.cards import Card
 
 
 @pytest.mark.parametrize("seed", seeds(8))
@@ -90,3 +91,24 @@ def test_thin_layers_and_reductions(kernels, launched, x_shape, shape, options, 
     fn = partial(memconv.distance_conv, implementation="pallas", **options)
     assert_matches(fn, oracle.distance(*args, **options), *args)
     assert launched == names
+
+
+@pytest.mark.parametrize(("batch", "name"), [(4, "similarity"), (3, "adder")])
+def test_a_thin_layers_batch_in_parts(kernels, launched, monkeypatch, batch, name):
+    monkeypatch.setattr("pallas_kernels.scattering._LARGE_INPUT", 1)
+    args = normal(np.random.default_rng(0), (batch, 7, 6, 2), *[(3, 2, 2, 11)] * (1 + (name == "similarity")))
+    fn = partial(getattr(memconv, f"{name}_conv"), implementation="pallas", strides=2)
+    assert_matches(fn, getattr(oracle, name)(*args, strides=2), *args)
+    assert launched == {"sum_onto_outputs", "scatter"}
+
+
+@pytest.mark.parametrize("combine", ["max", "min"])
+def test_extremes_on_a_card_without_their_instructions(kernels, launched, monkeypatch, combine):
+    monkeypatch.setattr(Card, "stand_ins", Card("Tesla T4", "7.5").stand_ins)
+    x, t = normal(np.random.default_rng(1), (2, 9, 3), (2, 3, 5))
+    x[0, 4, 1] = np.nan
+    term = lambda x, t: jax.lax.clamp(-1.0, x, 1.0) * t  # noqa: E731
+    found = memconv.custom_conv(term, x, t, combine=combine, padding="VALID", implementation="pallas")
+    terms = np.clip(np.stack([x[:, :-1], x[:, 1:]], 2), -1, 1)[..., None] * t
+    np.testing.assert_allclose(found, getattr(np, combine)(terms, (2, 3)), rtol=1e-6)
+    assert launched == {"sum_onto_outputs"}

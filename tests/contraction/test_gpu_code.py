@@ -174,8 +174,9 @@ def test_long_terms_do_not_spill(name):
 
 @needs_mosaic
 @on_a_cpu
-@pytest.mark.slow
-@pytest.mark.parametrize("target", ["t4", "l4", "a100", "rtx5090", "b200"])
+@pytest.mark.parametrize(
+    "target", ["t4", *(pytest.param(name, marks=pytest.mark.slow) for name in ("l4", "a100", "rtx5090", "b200"))]
+)
 def test_every_kernel_assembles_for_other_cards(target):
     """Each in a process of its own, as Mosaic assembles for one compute capability a process."""
     program = f"""

@@ -107,3 +107,10 @@ def test_layers_hold_no_gradient_ahead_of_its_time(channels, features):
     assert (
         temporaries(network, shape, (3, 3, channels, features), target="h100") <= (10 + 2 * features // channels) * one
     )
+
+
+@needs_mosaic
+@pytest.mark.parametrize("batch", [32, 33])
+def test_a_stem_holds_little_more_than_its_output_and_one_input(batch):
+    fn, shapes = partial(memconv.similarity_conv, strides=2), [(batch, 224, 224, 3), *[(7, 7, 3, 64)] * 2]
+    assert temporaries(fn, *shapes, target="h100") <= 4 * batch * (112 * 112 * 64 + 1.2 * 224 * 224 * 3)

@@ -44,10 +44,6 @@ def why_not(term: Formula) -> str | None:
     return f"the kernels have no {op.name}, which the term uses at {op.source}" if op else None
 
 
-def _native(fn: Callable[..., Any], *dtypes: Sequence[Any]) -> Formula:
-    return Formula.of(fn, dtypes).rewritten(_NATIVE, REWRITES)
-
-
 @dataclasses.dataclass(frozen=True)
 class Kernels:
     card: Card
@@ -101,7 +97,8 @@ class Kernels:
 
         def states(operands: Operands, valid: jax.Array, rate: jax.Array) -> State:
             with self._tracing():
-                append = _native(appended, [rate.dtype], fold.dtypes(rate.dtype), [rate.dtype, jnp.int32])
+                dtypes = [rate.dtype], fold.dtypes(rate.dtype), [rate.dtype, jnp.int32]
+                append = self._native(Formula.of(appended, dtypes))
                 return tuple(folding.fold_positions(self._work(job), *operands, valid, rate, fold.start, append))
 
         return fold.reduce(rate, self._call(states, operands, valid, rate), 1)
@@ -112,7 +109,8 @@ class Kernels:
         def gradients(operands: Operands, valid: jax.Array, each: State) -> list[jax.Array]:
             with self._tracing():
                 works = self._work(job), self._work(dataclasses.replace(job, term=pullback.term, onto=INPUTS))
-                cotangent = _native(lambda values: [pullback.cotangent(*values)], [jnp.float32] * (1 + len(each)))
+                dtypes = [jnp.float32] * (1 + len(each))
+                cotangent = self._native(Formula.of(lambda values: [pullback.cotangent(*values)], [dtypes]))
                 return scattering.pull_back(*works, *operands, valid, cotangent, each, pullback.counts)
 
         return self._call(gradients, operands, valid, each)
@@ -131,9 +129,12 @@ class Kernels:
             self._call(gradients, *operands.flat, starts, each) if operands.inputs[0].size <= _LARGEST_ARRAY else None
         )
 
+    def _native(self, formula: Formula) -> Formula:
+        return formula.rewritten(_NATIVE.keys() - self.card.stand_ins.keys(), {**REWRITES, **self.card.stand_ins})
+
     def _work(self, job: Sum) -> Work:
         w, term = job.window, job.term if job.onto == OUTPUTS else zero_without_outputs(job.term)
-        term = term.rewritten(_NATIVE, REWRITES)
+        term = self._native(term)
         # The card's own sine is right near 0 alone, and an exact term must be computed alike in every kernel.
         approximate = not job.exact and not {"sin", "cos"} & {op.name for op in term.ops}
         term = term.unfused if job.exact else term
