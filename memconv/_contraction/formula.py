@@ -199,11 +199,11 @@ class Formula:
 
     @functools.cached_property
     def unfused(self) -> "Formula":
-        """With a selection between each product and the sum that it enters, so that no compiler fuses the two."""
+        """With a selection after each product that enters another or a sum, so that no compiler fuses or regroups."""
 
         def apply(index: int, *args: jax.Array) -> jax.Array | None:
             op = self.ops[index]
-            if op.name not in ("add", "sub", "neg") or op.dtype.kind != "f":
+            if op.name not in ("add", "sub", "neg", "mul", "div") or op.dtype.kind != "f":
                 return None
             products = [self.ops[i].name in _PRODUCTS for i in op.args]
             return op.apply(*(jnp.where(a == a, a, jnp.nan) if p else a for a, p in zip(args, products, strict=True)))

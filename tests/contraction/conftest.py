@@ -20,8 +20,7 @@ def kernels():
     with plgpu.force_gpu_interpret_mode(
         plgpu.InterpretGPUParams(uninitialized_memory="nan", out_of_bounds_reads="raise")
     ):
-        # Compiling the interpreter takes most of the time. For the version, see `pytest_configure`.
-        jax.config.update("jax_disable_most_optimizations", jax.__version_info__ >= (0, 12))
+        jax.config.update("jax_disable_most_optimizations", True)  # Compiling the interpreter takes most of the time.
         yield
         jax.config.update("jax_disable_most_optimizations", False)
 
