@@ -17,7 +17,7 @@ from memconv.memory import BudgetError, Fitted, MemoryReport
 from memconv.memory._costs import total_flops
 from memconv.memory._tables import short_line
 
-NETWORKS = ("transformer", "unet", "recurrent", "similarity_resnet", "graph_network")
+NETWORKS = ("transformer", "unet", "recurrent", "similarity_resnet", "graph_network", "wavenet")
 POLICIES = ("nothing_saveable", "dots_with_no_batch_dims_saveable", "dots_saveable")
 
 

@@ -164,6 +164,37 @@ def graph_network(layers: int = 6, width: int = 128, nodes: int = 20_000, edges:
     return Network(loss, arguments)
 
 
+class _GatedBlock(linen.Module):
+    dilation: int
+
+    @linen.compact
+    def __call__(self, x: jax.Array, skips: jax.Array) -> tuple[jax.Array, jax.Array]:
+        width = x.shape[-1]
+        signal, gate = jnp.split(linen.Conv(2 * width, 2, kernel_dilation=self.dilation, padding="CAUSAL")(x), 2, -1)
+        hidden = jnp.tanh(signal) * linen.sigmoid(gate)
+        return x + linen.Dense(width)(hidden), skips + linen.Dense(width)(hidden)
+
+
+def wavenet(layers: int = 10, width: int = 128, length: int = 16_000, batch: int = 8, levels: int = 256) -> Network:
+    """Gated, dilated causal convolutions with a sum of skip connections, which predict each next sample."""
+    blocks = [_GatedBlock(2**layer) for layer in range(layers)]
+
+    def loss(params: Any, samples: jax.Array, wrap: Wrap = unwrapped) -> jax.Array:
+        x = params["embedding"][samples[:, :-1]]
+        skips = jnp.zeros_like(x)
+        for block, weights in zip(blocks, params["blocks"], strict=True):
+            x, skips = wrap(block.apply)(weights, x, skips)
+        logits = linen.relu(skips) @ params["embedding"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, samples[:, 1:]).mean()
+
+    def arguments() -> tuple[Any, ...]:
+        weights = _initialised(list(blocks), *[jnp.zeros((1, 1, width))] * 2)
+        params = {"embedding": jax.random.normal(_key(0), (levels, width)) / width**0.5, "blocks": weights}
+        return params, jax.random.randint(_key(1), (batch, length + 1), 0, levels)
+
+    return Network(loss, arguments)
+
+
 def similarity_resnet(width: int = 64, side: int = 32, batch: int = 128) -> Network:
     """The similarity ResNet-18."""
 
