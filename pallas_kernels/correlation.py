@@ -1,173 +1,209 @@
-"""A correlation of stride 1. A tile is positions × columns, and walks over taps and channels.
+"""A correlation. A tile is positions × columns, and walks over taps and channels.
 
-The moving operands are copied channel first with their positions flat, so that a tap is an offset and a tile's rows
-are adjacent in memory.
+Its rows are consecutive positions of the whole batch. Each row has an address of its own, and so every operand but the
+kernels is read where it lies, with no padded or transposed copy.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import pallas as pl
 
-from pallas_kernels import skeleton, tiles
-from pallas_kernels.geometry import Shape, fitted
-from pallas_kernels.runs import Runs
+from pallas_kernels import addressing, places, skeleton, tiles
+from pallas_kernels.geometry import Shape, digits, fitted, pitches, weighted
+from pallas_kernels.places import Places
 from pallas_kernels.skeleton import Ref
-from pallas_kernels.tiles import Tile
 from pallas_kernels.work import Arrays, Work
+
+# With no more channels, a step takes all of them, and a line runs along the window's last axis.
+_FEW_CHANNELS = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Taps:
-    """Tap k adds the moving operands' phase `source[k]`, at position p + `shift[k]`, to phase `target[k]` at p."""
+    """For each p in `extent`, tap k adds the moving operands at p·`strides` + `shift[k]` to one result.
+
+    That result lies at p·`phases` + the digits of `phase[k]`, in an array of `result_shape`.
+    """
 
     window: Shape
     extent: Shape
+    strides: Shape
     shift: np.ndarray
-    source: np.ndarray
-    target: np.ndarray
-    phases: int
+    phases: Shape
+    phase: np.ndarray
+    result_shape: Shape
 
 
 class Place(NamedTuple):
-    """Where a tile lies. The last tile along an axis moves back to fit."""
+    """Where a tile lies. The last tile of columns moves back to fit.
 
+    Attributes:
+        rows: each row's number, among its example's positions if the plan is `by_example`, else among the batch's.
+        real: the conditions that a row is in no earlier place.
+        position: each row's example, and its p along each axis.
+    """
+
+    rows: jax.Array
+    real: tuple[jax.Array, ...]
+    position: Sequence[jax.Array]
     group: jax.Array
-    run: jax.Array
-    rows: Any
     columns: Any
 
 
 class Walked(NamedTuple):
     """The operands of a walk, or their refs. The `still` ones have a value for each position and channel."""
 
-    offsets: Any
+    lines: Any
     moving: Sequence[Any]
     still: Sequence[Any]
     kernels: Sequence[Any]
 
 
+class Reach(NamedTuple):
+    """What one load takes: `depth` channels of the moving and the still operands, for as many rows of the kernels."""
+
+    moving: Places
+    still: Places
+    kernel_row: Any
+    depth: int
+
+
 class Correlation:
     """The layout of a correlation in tiles.
 
-    The moving operands are `(phases, N, *spatial, groups, channels)` and the kernels `(groups, taps, channels,
-    columns)`. Fixed operands and results are `(phases, N, *extent, groups, columns)`.
+    The moving operands are `(N, *spatial, groups·channels)` and the kernels `(taps, channels, groups, columns)`.
+    Fixed operands and results are `(N, *result_shape, groups·columns)`.
 
-    The (tap, channel) pairs are walked as lines along which the offset into the moving operands grows evenly. `tap` and
-    `channel` are `(lines, steps)`, with the lines sorted by target phase.
+    The (tap, channel) pairs are walked as `lines` of `steps`, along which the offset into the moving operands grows
+    evenly. The lines are sorted by phase.
     """
 
     def __init__(
         self, work: Work, taps: Taps, moving: Shape, kernel: Shape, needs: tiles.Needs, by_example: bool = False
     ) -> None:
-        self.work, self.taps, self.moving_shape = work, taps, moving
-        self.groups, tap_count, self.channels, self.columns = kernel
-        ways = Runs.ways((moving[1], *taps.extent), moving[1:-2])
-        ways = [runs for runs in ways if not by_example or (runs.order[0] == 0 and runs.outer > 0)]
-        copying = tiles.COPY * needs.resident * taps.phases / (tap_count * self.channels) * (not by_example)
+        self.work, self.taps, self.moving_shape, self.by_example = work, taps, moving, by_example
+        _, self.channels, self.groups, self.columns = kernel
+        self.per_group, self.phases = self.columns, math.prod(taps.phases)
+        self.depthwise = tiles.is_depthwise(self.groups, self.columns) and not needs.across_lanes
+        if self.depthwise:
+            self.groups, self.columns = 1, self.groups * self.columns
+        self.rows = math.prod(taps.extent) * (1 if by_example else moving[0])
 
-        def blocks(tile: Tile, runs: Runs) -> tuple[int, float]:
-            count = taps.phases * self.groups * runs.count * tile.row_tiles(runs.length)
-            return count, 0 if runs.in_place(tile.shape[0]) and tile.padded_columns(
-                self.columns
-            ) == self.columns else copying
-
-        self.tile, self.runs = tiles.choose(work.card, ways, blocks, self.columns, needs)
-        self.length, self.padded_columns = (
-            max(self.runs.length, self.tile.shape[0]),
-            self.tile.padded_columns(kernel[-1]),
+        copies = self.phases * self.groups * (moving[0] if by_example else 1)
+        depth = 1 if self.depthwise or needs.scatters else math.gcd(self.channels, 4)
+        needs = dataclasses.replace(
+            needs, depthwise=self.depthwise, row_pitch=moving[-1] * taps.strides[-1], depth=depth
         )
-        self.row_tiles, self.column_tiles = self.tile.row_tiles(self.length), self.tile.column_tiles(self.columns)
-        self.fixed_shape: Any = (
-            taps.phases,
-            *self.runs.index(self.runs.count, self.length),
-            self.groups,
-            self.padded_columns,
-        )
+        self.tile = tiles.choose(work.card, lambda tile: copies * tile.row_tiles(self.rows), self.columns, needs)
+        self.row_tiles, self.column_tiles = self.tile.row_tiles(self.rows), self.tile.column_tiles(self.columns)
+        self.padded_columns, self.depth = self.tile.padded_columns(self.columns), tiles.depth(self.tile, needs)
 
-        plane = math.prod(self.runs.stored)
-        self.channel_pitch = moving[0] * plane
-        offsets = taps.source * plane + taps.shift @ self.runs.spatial_pitches
-        # A line runs over the channels. It runs over the window's last axis if the channels are fewer, or if the tile
-        # is so narrow that it must find its rows in cache again to keep busy.
-        tap, channel = np.indices((tap_count, self.channels))
-        width, gaps = taps.window[-1], np.diff(offsets.reshape(-1, taps.window[-1]))
-        if taps.phases == 1 and width > (1 if self.tile.narrow else self.channels) and (gaps == gaps.flat[0]).all():
-            tap, channel = tap.T.reshape(-1, width), channel.T.reshape(-1, width)
-        by_phase = np.argsort(taps.target[tap[:, 0]], kind="stable")
-        self.tap, self.channel = tap[by_phase], channel[by_phase]
-        self.lines, self.steps = tap.shape
-        self.offsets = np.stack([offsets[self.tap], 0 * self.tap]) + self.channel * self.channel_pitch
+        few = 1 if needs.scatters else _FEW_CHANNELS
+        self.along_taps = self.channels <= few and self.phases == 1 and taps.window[-1] > 1
+        self.steps = taps.window[-1] if self.along_taps else self.channels // self.depth
+        self.step_channels = self.channels if self.along_taps else self.depth
+        self.unroll = tiles.unroll(self.tile, needs, self.steps, self.step_channels)
+        self.step_shift = int(taps.shift[1, -1] - taps.shift[0, -1]) if self.along_taps else 0
+        self.first_taps = np.argsort(taps.phase, kind="stable")[:: self.steps if self.along_taps else 1]
+        self.lines = len(self.first_taps)
+        last = (np.array(taps.extent) - 1) * taps.strides + taps.shift.max(0)
+        self.doubtful = ((taps.shift.min(0) < 0) | (last >= moving[1:-1])).tolist()
 
-    def flat(self, a: jax.Array) -> jax.Array:
-        """A moving operand as the walk reads it."""
-        reach = (self.groups - 1) * self.channels * self.channel_pitch + self.runs.last_start + self.length
-        a = fitted(a, self.moving_shape).transpose(-2, -1, 0, *(1 + axis for axis in self.runs.order)).ravel()
-        return fitted(a, [max(a.size, reach + int(self.offsets.max()))])
+    def _table(self) -> np.ndarray:
+        """Each line's first tap, and that tap's shift."""
+        return np.column_stack([self.first_taps, self.taps.shift[self.first_taps]]).astype(np.int32)
 
-    def by_line(self, kernel: jax.Array) -> jax.Array:
-        """A kernel as `(groups, lines, steps, padded columns)`."""
-        in_order = np.array_equal((self.tap * self.channels + self.channel).ravel(), np.arange(self.tap.size))
-        kernel = kernel.reshape(self.groups, *self.tap.shape, -1) if in_order else kernel[:, self.tap, self.channel]
+    def by_row(self, kernel: jax.Array) -> jax.Array:
+        """A kernel as `(taps·channels, groups, padded columns)`."""
+        kernel = kernel.reshape(-1, self.groups, self.columns).astype(jnp.float32)
         return fitted(kernel, (*kernel.shape[:-1], self.padded_columns))
 
-    def cut(self, a: jax.Array) -> jax.Array:
-        """A fixed operand as `here` indexes it."""
-        return fitted(self.runs.cut(a), (len(a), *self.fixed_shape[1:]))
-
     def walked(self, moving: Arrays, kernels: Arrays, still: Arrays = ()) -> Walked:
-        offsets = jnp.asarray(self.offsets[:, :, 0], jnp.int32) if self.lines > 1 else None
-        return Walked(
-            offsets, list(map(self.flat, moving)), list(map(self.flat, still)), list(map(self.by_line, kernels))
+        table = jnp.asarray(self._table()) if self.lines > 1 else None
+        return Walked(table, [a.ravel() for a in moving], [a.ravel() for a in still], list(map(self.by_row, kernels)))
+
+    def place(self, row_tile: jax.Array, group: jax.Array, column_tile: jax.Array, example: Any = None) -> Place:
+        (height, width), extent = self.tile.shape, self.taps.extent
+        rows, real = places.rows_from(self.tile, row_tile * height, self.rows)
+        position = (
+            [example, *digits(rows, extent)] if self.by_example else digits(rows, (self.moving_shape[0], *extent))
         )
+        return Place(rows, real, position, group, skeleton.span(column_tile, width, self.padded_columns))
 
-    def place(self, group: jax.Array, run: jax.Array, row_tile: jax.Array, column_tile: jax.Array) -> Place:
-        height, width = self.tile.shape
-        rows = skeleton.span(row_tile, height, self.length)
-        return Place(group, run, rows, skeleton.span(column_tile, width, self.padded_columns))
+    def columns_at(self, place: Place) -> Places:
+        return places.columns_from(self.tile, place.columns.start, self.columns)
 
-    def here(self, phase: Any, place: Place) -> tuple[Any, ...]:
-        """The index of a tile in a fixed operand."""
-        return (phase, *self.runs.index(place.run, place.rows), place.group, place.columns)
+    def here(self, place: Place, phase: Any = 0) -> Places:
+        """A tile of a flattened fixed operand or result."""
+        taps, width, (example, *position) = self.taps, self.groups * self.columns, place.position
+        if self.phases == 1:
+            rows = Places(self.tile, 0, (place.rows * width,), place.real)
+        else:
+            position = [
+                p * n + digit for p, n, digit in zip(position, taps.phases, digits(phase, taps.phases), strict=True)
+            ]
+            ragged = [size % n > 0 for size, n in zip(taps.result_shape, taps.phases, strict=True)]
+            index = weighted([example, *position], pitches((0, *taps.result_shape, width))[:-1])
+            rows = Places(self.tile, 0, (index,), (*place.real, *places.within(position, taps.result_shape, ragged)))
+        return rows.moved(place.group * self.columns).crossed(self.columns_at(place))
 
-    def line(self, refs: Walked, place: Place) -> Callable[[jax.Array], skeleton.Line]:
-        """For each line and step, the refs along the tile's rows (moving, then still) and along its columns."""
-        start = place.group * (self.channels * self.channel_pitch) + self.runs.start(place.run) + place.rows.start
-        pitches = (self.offsets[:, 0, -1] - self.offsets[:, 0, 0]) // max(self.steps - 1, 1)
-        rows = [(ref, kind) for kind, group in enumerate((refs.moving, refs.still)) for ref in group]
+    def reaches(self, table: Ref, place: Place) -> Callable[[jax.Array], Callable[[Any], Iterator[Reach]]]:
+        """For each line and step, what it loads."""
+        (example, *position), (_, *sizes, width) = place.position, self.moving_shape
+        position = [p * stride for p, stride in zip(position, self.taps.strides, strict=True)]
+        example_pitch, *position_pitches, _ = pitches(self.moving_shape)
+        first = place.group * self.channels
+        moving = Places(self.tile, 0, (weighted(position, position_pitches) + example * example_pitch + first,))
+        still = Places(self.tile, 0, ((place.rows + (example * self.rows if self.by_example else 0)) * width + first,))
 
-        def line(i: jax.Array) -> skeleton.Line:
-            offsets, row = (refs.offsets, i) if self.lines > 1 else (self.offsets[:, :, 0].astype(np.int32), 0)
-            firsts = [start + offsets[kind, row] for kind in range(1 + bool(refs.still))]
-            return lambda j: (
-                [ref.at[pl.ds(firsts[kind] + j * int(pitches[kind]), self.tile.shape[0])] for ref, kind in rows],
-                [ref.at[..., place.group, i, j, place.columns] for ref in refs.kernels],
-            )
+        def line(i: jax.Array) -> Callable[[Any], Iterator[Reach]]:
+            tap, *shift = (table[i, n] for n in range(1 + len(sizes))) if self.lines > 1 else self._table()[0].tolist()
+
+            def step(j: Any) -> Iterator[Reach]:
+                shifted = [p + s for p, s in zip(position, [*shift[:-1], shift[-1] + j * self.step_shift], strict=True)]
+                inside = places.within(shifted, sizes, self.doubtful)
+                channel = 0 if self.along_taps else j * self.depth
+                offsets = weighted(shift, position_pitches), j * (self.step_shift * width) + channel
+                for extra in range(0, self.step_channels, self.depth):
+                    found = moving.moved(*offsets, extra, conditions=inside), still.moved(channel, extra)
+                    if self.depthwise:
+                        groups = places.in_own_groups(self.columns_at(place), self.per_group, self.channels)
+                        found = found[0].crossed(groups), found[1].crossed(groups)
+                    yield Reach(*found, tap * self.channels + j * self.step_channels + extra, self.depth)
+
+            return step
 
         return line
+
+    def load(self, refs: Walked, place: Place, reach: Reach) -> Iterator[tuple[Arrays, Arrays]]:
+        """For each channel of `reach`, tiles of the moving and then the still operands, and of the kernels."""
+        sources = [(ref, reach.moving) for ref in refs.moving] + [(ref, reach.still) for ref in refs.still]
+        rows = [list(map(at.spread, addressing.read(self.work, ref, at, reach.depth))) for ref, at in sources]
+        for i, found in enumerate(zip(*rows, strict=True)):
+            index = reach.kernel_row + i, place.group, place.columns
+            yield found, [skeleton.load_vector(self.tile, ref.at[index], 1) for ref in refs.kernels]
+
+    def accumulate(
+        self, refs: Walked, place: Place, term: Callable[[Arrays, Arrays], Arrays], count: int, lines: tuple[Any, Any]
+    ) -> list[jax.Array]:
+        """`count` tiles of Σ term(moving and still, kernels) over a range of the lines."""
+        reaches = self.reaches(refs.lines, place)
+
+        def line(i: jax.Array) -> skeleton.Line:
+            step = reaches(i)
+            return lambda j: (term(*pair) for reach in step(j) for pair in self.load(refs, place, reach))
+
+        return skeleton.accumulate(self.work, self.tile, count, lines, self.steps, self.unroll, line)
 
     def sums(self, refs: Walked, place: Place) -> jax.Array:
         """The tile of the work's one sum, whose third group of operands are the still ones."""
         count = len(refs.moving)
-
-        def term(rows: Arrays, columns: Arrays) -> Arrays:
-            return self.work.term(rows[:count], columns, rows[count:])
-
-        return skeleton.accumulate(self.work, self.tile, term, 1, (0, self.lines), self.steps, self.line(refs, place))[
-            0
-        ]
-
-    def positions(self) -> jax.Array:
-        """`(runs of one example, length)`: the flat position of each row, or the largest int32 in the margins."""
-        extent, most = self.taps.extent, np.iinfo(np.int32).max
-        runs = dataclasses.replace(self.runs, wanted=(1, *extent))
-        numbers = jnp.arange(math.prod(extent), dtype=jnp.int32).reshape(1, 1, *extent, 1, 1)
-        return fitted(runs.cut(numbers - most)[0, ..., 0, 0], (runs.count, self.length)) + most
+        return self.accumulate(refs, place, lambda x, k: self.work.term(x[:count], k, x[count:]), 1, (0, self.lines))[0]
 
 
 def correlate(
@@ -176,28 +212,22 @@ def correlate(
     """Σ term(moving, kernels, fixed) over taps and channels."""
     needs = tiles.Needs(work.instructions, len(fixed) + len(dtypes), len(moving), len(kernels))
     plan = Correlation(work, taps, moving[0].shape, kernels[0].shape, needs)
-    first_lines = np.searchsorted(taps.target[plan.tap[:, 0]], np.arange(taps.phases + 1))
+    first_lines = np.searchsorted(taps.phase[plan.first_taps], np.arange(plan.phases + 1))
 
     def body(
         block: Arrays, walked: Walked, firsts_gmem: Ref, fixed_gmem: Sequence[Ref], results: Sequence[Ref]
     ) -> None:
-        phase, place = block[0], plan.place(*block[1:])
-        resident = [skeleton.load_tile(plan.tile, ref.at[plan.here(phase, place)]) for ref in fixed_gmem]
-        bounds = (firsts_gmem[phase], firsts_gmem[phase + 1]) if taps.phases > 1 else (0, plan.lines)
-        sums = skeleton.accumulate(
-            work,
-            plan.tile,
-            lambda x, k: work.term(x, k, resident),
-            len(dtypes),
-            bounds,
-            plan.steps,
-            plan.line(walked, place),
-        )
+        row_tile, phase, *rest = block
+        place = plan.place(row_tile, *rest)
+        resident = [addressing.read(work, ref, plan.here(place, phase))[0] for ref in fixed_gmem]
+        lines = (firsts_gmem[phase], firsts_gmem[phase + 1]) if plan.phases > 1 else (0, plan.lines)
+        sums = plan.accumulate(walked, place, lambda x, k: work.term(x, k, resident), len(dtypes), lines)
         for ref, total in zip(results, sums, strict=True):
-            skeleton.store_tile(ref.at[plan.here(phase, place)], total)
+            addressing.write(work, ref, plan.here(place, phase), total)
 
-    firsts = jnp.asarray(first_lines, jnp.int32) if taps.phases > 1 else None
-    operands = [plan.walked(moving, kernels), firsts, list(map(plan.cut, fixed))]
-    grid = (taps.phases, plan.groups, plan.runs.count, plan.row_tiles, plan.column_tiles)
-    results = [jax.ShapeDtypeStruct(plan.fixed_shape, dtype) for dtype in dtypes]
-    return [plan.runs.join(a[..., : plan.columns]) for a in skeleton.launch(name, work, body, grid, operands, results)]
+    firsts = jnp.asarray(first_lines, jnp.int32) if plan.phases > 1 else None
+    operands = [plan.walked(moving, kernels), firsts, [a.ravel() for a in fixed]]
+    grid = (plan.row_tiles, plan.phases, plan.groups, plan.column_tiles)
+    shape = (len(moving[0]), *taps.result_shape, plan.groups * plan.columns)
+    results = [jax.ShapeDtypeStruct((math.prod(shape),), dtype) for dtype in dtypes]
+    return [a.reshape(shape) for a in skeleton.launch(name, work, body, grid, operands, results)]

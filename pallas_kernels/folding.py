@@ -4,6 +4,7 @@ A block takes a share of one example's tiles, and each thread keeps a running st
 threads' states.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,17 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import skeleton, tiles
-from pallas_kernels.correlation import Correlation, Place, Walked
-from pallas_kernels.position_sums import Forward
+from pallas_kernels.correlation import Walked
+from pallas_kernels.position_sums import forward_plan
 from pallas_kernels.skeleton import Ref
 from pallas_kernels.work import Arrays, Work
-
-
-def counted_rows(plan: Correlation, positions_gmem: Ref, place: Place, row_tile: jax.Array) -> jax.Array:
-    """The tile of each row's flat position. Margins, and rows that the tile before has, get the largest int32."""
-    run = lax.rem(place.run, positions_gmem.shape[0])
-    positions = skeleton.load_vector(plan.tile, positions_gmem.at[run, place.rows], 0)
-    return jnp.where(skeleton.is_new(plan.tile, place.rows, row_tile, 0), positions, jnp.iinfo(jnp.int32).max)
 
 
 def fold_positions(
@@ -42,22 +36,20 @@ def fold_positions(
         start: the state of no positions. A Python int makes its part int32.
         append: from `(rate,)`, a state and `(sum, position)` to the next state.
     """
-    layer, batch = Forward(work.geometry, inputs, kernels), len(valid)
     needs = tiles.Needs(work.instructions, 2, len(inputs) + len(statistics), len(kernels), across_lanes=True)
-    plan = layer.plan(work, needs, by_example=True)
-    tile, runs_each = plan.tile, plan.runs.count // batch
+    plan = forward_plan(work, inputs[0], kernels[0], needs, by_example=True)
+    tile, count, batch = plan.tile, plan.row_tiles, len(valid)
     dtypes = [jnp.int32 if isinstance(value, int) else jnp.float32 for value in start]
-    count = runs_each * plan.row_tiles
     shares = min(count, -(-4 * work.card.multiprocessors // (batch * plan.groups * plan.column_tiles)))
 
-    def body(block: Arrays, walked: Walked, scalars: Sequence[Ref], positions: Ref, results: Sequence[Ref]) -> None:
+    def body(block: Arrays, walked: Walked, scalars: Sequence[Ref], results: Sequence[Ref]) -> None:
         example, share, group, column_tile = block
         limit, rates = scalars[0][example], [skeleton.full(tile, scalars[1][0], tile.row_lanes)]
 
-        def one_tile(index: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
-            row_tile = lax.rem(index, plan.row_tiles)
-            place = plan.place(group, example * runs_each + lax.div(index, plan.row_tiles), row_tile, column_tile)
-            found = plan.sums(walked, place), counted_rows(plan, positions, place, row_tile)
+        def one_tile(row_tile: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
+            place = plan.place(row_tile, group, column_tile, example)
+            positions = functools.reduce(lambda rows, new: jnp.where(new, rows, limit), place.real, place.rows)
+            found = plan.sums(walked, place), skeleton.spread(tile, positions, 0)
             for sums, position in zip(*(skeleton.thread_rows(tile, a) for a in found), strict=True):
                 new = append(rates, state, (sums, position))
                 state = [jnp.where(position < limit, *pair) for pair in zip(new, state, strict=True)]
@@ -69,7 +61,7 @@ def fold_positions(
         for ref, part in zip(results, state, strict=True):
             skeleton.store_tile(ref.at[example, share, :, group, columns], part)
 
-    operands: list[Any] = [layer.walked(plan, statistics), [valid, rate[None]], plan.positions()]
+    operands: list[Any] = [plan.walked(inputs, kernels, statistics), [valid, rate[None]]]
     shape = (batch, shares, tile.row_lanes, plan.groups, plan.padded_columns)
     grid, results = (batch, shares, plan.groups, plan.column_tiles), [jax.ShapeDtypeStruct(shape, d) for d in dtypes]
     states = skeleton.launch("fold_positions", work, body, grid, operands, results)

@@ -1,9 +1,11 @@
 """A convolution's geometry, as offsets into flat arrays."""
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +26,14 @@ class Geometry:
     low_pads: Shape
     groups: int
 
+    @property
+    def padded_axes(self) -> list[bool]:
+        """Along each axis, whether some tap reads outside the input."""
+        axes = zip(
+            self.window, self.input_shape, self.output_shape, self.strides, self.dilation, self.low_pads, strict=True
+        )
+        return [low > 0 or (n - 1) * s + (k - 1) * d - low >= size for k, size, n, s, d, low in axes]
+
 
 def pitches(shape: Sequence[int]) -> Shape:
     """The distance between neighbours along each axis of a flattened array."""
@@ -32,12 +42,16 @@ def pitches(shape: Sequence[int]) -> Shape:
 
 def digits(index: jax.Array, counts: Sequence[int]) -> list[jax.Array]:
     """A flat index into an array of shape `counts`, as one index for each axis."""
-    return [lax.rem(lax.div(index, pitch), n) for n, pitch in zip(counts, pitches(counts), strict=True)]
+    found = []
+    for count in reversed(counts[1:]):
+        index, digit = lax.div(index, count), lax.rem(index, count)
+        found.append(digit)
+    return [index, *reversed(found)]
 
 
-def offset_of(index: jax.Array, counts: Sequence[int], steps: Sequence[int]) -> jax.Array:
-    """Σ digit·step, over those digits."""
-    return sum(map(operator.mul, digits(index, counts), steps), jnp.int32(0))
+def weighted(values: Sequence[Any], steps: Sequence[int]) -> Any:
+    """Σ value·step."""
+    return functools.reduce(operator.add, (value * step for value, step in zip(values, steps, strict=True)))
 
 
 def fitted(a: jax.Array, shape: Sequence[int], low: Sequence[int] | None = None) -> jax.Array:

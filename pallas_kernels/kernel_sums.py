@@ -1,99 +1,94 @@
 """Sums with one result for each tap, channel and filter: the gradients of a layer's parameters.
 
-A tile is channels × filters of one tap, and walks over positions. Both operands are read in the layout that they
-arrive in. Several blocks each take a share of the positions, and XLA adds the shares in a fixed order.
+A tile is (tap, channel) pairs × filters, and walks over positions. Every operand is read where it lies. Several blocks
+each take a share of the positions, and XLA adds the shares in a fixed order.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 
-from pallas_kernels import skeleton, tiles
-from pallas_kernels.geometry import fitted, in_groups, offset_of, pitches
+from pallas_kernels import addressing, places, skeleton, tiles
+from pallas_kernels.geometry import digits, pitches, weighted
+from pallas_kernels.places import Places
 from pallas_kernels.skeleton import Ref
 from pallas_kernels.work import Arrays, Work
-
-_FEWEST_COLUMNS = 4
 
 
 def sum_onto_kernels(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, dtypes: Any) -> list[jax.Array]:
     """Σ term over the batch and the positions, as `(*window, C // groups, F)`."""
-    geometry, card = work.geometry, work.card
-    groups, channels, columns = geometry.groups, kernels[0].shape[-2], kernels[0].shape[-1] // geometry.groups
-    depthwise = channels == 1 and columns < _FEWEST_COLUMNS <= groups
-    if depthwise:  # The columns run over the groups too, and so each has an input of its own.
-        inputs, groups, columns = [jnp.repeat(a, columns, -1) for a in inputs], 1, groups * columns
-    # Adjacent taps of the last axis continue each other's channels in memory, so they can share a tile.
-    window = (*geometry.window[:-1], 1) if geometry.dilation[-1] == 1 else geometry.window
-    taps = math.prod(window)
-    rows = math.prod(geometry.window) // taps * channels
+    geometry, card, (*_, channels, features) = work.geometry, work.card, kernels[0].shape
+    rows, per_group = kernels[0].size // features, features // geometry.groups
+    depthwise = tiles.is_depthwise(geometry.groups, per_group)
+    groups, columns = (1, features) if depthwise else (geometry.groups, per_group)
 
     # Positions are walked in lines along one axis, which is cut into segments if it is very long.
-    counts = [inputs[0].shape[0], *geometry.output_shape]
-    along = max(range(len(counts)), key=lambda axis: tiles.line_merit(counts[axis]))
+    counts, strides = (len(inputs[0]), *geometry.output_shape), (1, *geometry.strides)
+    doubtful = (False, *geometry.padded_axes)
+    along = tiles.line_axis(counts, doubtful, depthwise)
     segments, steps = tiles.segments(counts[along])
-    counts[along] = segments * steps
     line_counts = [segments if axis == along else n for axis, n in enumerate(counts)]
     lines = math.prod(line_counts)
+    input_pitches, output_pitches = (pitches(a[0].shape)[:-1] for a in (inputs, outputs))
 
-    needs = tiles.Needs(work.instructions, len(kernels) + len(dtypes), len(inputs), len(outputs), depthwise)
-    tile, _ = tiles.choose(card, [None], lambda t, _: (groups * taps * t.row_tiles(rows) * lines, 0), columns, needs)
-    height, width = tile.shape
-    share_count = tiles.shares(card, groups * taps * tile.row_tiles(rows) * tile.column_tiles(columns), lines, steps)
-    padded_rows, padded_columns = max(rows, height), tile.padded_columns(columns)
-    shape = (groups, taps, padded_rows, padded_columns)
-
-    axes = zip(counts[1:], geometry.strides, geometry.window, geometry.dilation, strict=True)
-    extent = (counts[0], *((n - 1) * s + (k - 1) * d + 1 for n, s, k, d in axes))
-    group_pitch, *input_pitches, _ = pitches((groups, *extent, channels))
-    tap_steps = [pitch * d for pitch, d in zip(input_pitches[1:], geometry.dilation, strict=True)]
-    input_steps = [pitch * s for pitch, s in zip(input_pitches, (1, *geometry.strides), strict=True)]
-    output_steps = pitches(counts)
-
-    def flat_input(a: jax.Array) -> jax.Array:
-        a = in_groups(fitted(a, (*extent, a.shape[-1]), (0, *geometry.low_pads, 0)), groups)
-        if depthwise:
-            return fitted(a.reshape(-1, columns), [math.prod(extent) + padded_rows - rows, padded_columns])
-        return fitted(jnp.moveaxis(a, -2, 0).ravel(), [a.size + padded_rows - rows])
-
-    def flat_output(a: jax.Array) -> jax.Array:
-        return fitted(in_groups(a, groups), (*counts, groups, padded_columns)).reshape(-1, groups, padded_columns)
-
-    def by_tap(a: jax.Array) -> jax.Array:
-        return fitted(jnp.moveaxis(a.reshape(taps, rows, groups, columns), 2, 0), shape)
+    needs = tiles.Needs(
+        work.instructions,
+        len(kernels) + len(dtypes),
+        len(inputs),
+        len(outputs),
+        depthwise=depthwise,
+        aligned=columns % 4 == 0,
+    )
+    tile = tiles.choose(card, lambda tile: groups * tile.row_tiles(rows) * lines, columns, needs)
+    (height, width), grid = tile.shape, (groups, tile.row_tiles(rows), tile.column_tiles(columns))
+    shares = tiles.shares(card, math.prod(grid), lines, steps)
 
     def body(block: Arrays, *refs: Sequence[Ref]) -> None:
         inputs_gmem, kernels_gmem, outputs_gmem, results_gmem = refs
-        share, group, tap, row_tile, column_tile = block
-        down, across = skeleton.span(row_tile, height, padded_rows), skeleton.span(column_tile, width, padded_columns)
-        resident = [skeleton.load_tile(tile, ref.at[group, tap, down, across]) for ref in kernels_gmem]
-        start = group * group_pitch + offset_of(tap, window, tap_steps) + down.start
+        share, group, row_tile, column_tile = block
+        down, real = places.rows_from(tile, row_tile * height, rows)
+        across = places.columns_from(
+            tile, skeleton.span(column_tile, width, tile.padded_columns(columns)).start, columns
+        )
+        here = Places(tile, 0, (down * features + group * columns,), real).crossed(across)
+        resident = [addressing.read(work, ref, here)[0] for ref in kernels_gmem]
+        *tap, channel = digits(down, kernels[0].shape[:-1])
+        shift = [0, *(k * d - low for k, d, low in zip(tap, geometry.dilation, geometry.low_pads, strict=True))]
+        window = Places(tile, 0, (weighted(shift, input_pitches) + channel + group * channels,))
 
         def line(i: jax.Array) -> skeleton.Line:
-            def first(pitches: Sequence[int]) -> jax.Array:
-                return offset_of(i, line_counts, [p * steps if axis == along else p for axis, p in enumerate(pitches)])
+            first = [digit * steps if axis == along else digit for axis, digit in enumerate(digits(i, line_counts))]
+            starts = [p * stride for p, stride in zip(first, strides, strict=True)]
 
-            x, g = start + first(input_steps), first(output_steps)
-            return lambda j: (
-                [ref.at[pl.ds(x + j * input_steps[along], height), *[across] * depthwise] for ref in inputs_gmem],
-                [ref.at[g + j * output_steps[along], group, across] for ref in outputs_gmem],
-            )
+            def step(j: Any) -> Iterator[Arrays]:
+                moved = [s + (j * strides[along] if axis == along else 0) for axis, s in enumerate(starts)]
+                inside = places.within(
+                    [a + b for a, b in zip(moved, shift, strict=True)], inputs[0].shape[:-1], doubtful
+                )
+                wanted = [first[along] + j < counts[along]] * (segments * steps > counts[along])
+                ahead = weighted(starts, input_pitches), j * (strides[along] * input_pitches[along])
+                x_at = window.moved(*ahead, conditions=inside + wanted)
+                x_at = x_at.crossed(places.in_own_groups(across, per_group, channels)) if depthwise else x_at
+                g_at = across.moved(
+                    weighted(first, output_pitches) + group * columns, j * output_pitches[along], conditions=wanted
+                )
+                x, g = (
+                    [at.spread(addressing.read(work, ref, at)[0]) for ref in sources]
+                    for sources, at in ((inputs_gmem, x_at), (outputs_gmem, g_at))
+                )
+                yield work.term(x, resident, g)
 
-        bounds = skeleton.share_of(lines, share, share_count)
-        sums = skeleton.accumulate(work, tile, lambda x, g: work.term(x, resident, g), len(dtypes), bounds, steps, line)
+            return step
+
+        mine, unroll = skeleton.share_of(lines, share, shares), tiles.unroll(tile, needs, steps)
+        sums = skeleton.accumulate(work, tile, len(dtypes), mine, steps, unroll, line)
         for ref, total in zip(results_gmem, sums, strict=True):
-            skeleton.store_tile(ref.at[share, group, tap, down, across], total)
+            addressing.write(work, ref, here.moved(share * kernels[0].size), total)
 
-    operands = [list(map(flat_input, inputs)), list(map(by_tap, kernels)), list(map(flat_output, outputs))]
-    grid = (share_count, groups, taps, tile.row_tiles(rows), tile.column_tiles(columns))
-    results = [jax.ShapeDtypeStruct((share_count, *shape), jnp.float32) for _ in dtypes]
-    totals = [
-        a.sum(0)[..., :rows, :columns] for a in skeleton.launch("sum_onto_kernels", work, body, grid, operands, results)
-    ]
-    return [
-        jnp.moveaxis(a, 0, 2).reshape(kernels[0].shape).astype(dtype) for a, dtype in zip(totals, dtypes, strict=True)
-    ]
+    operands = [[a.ravel() for a in group] for group in (inputs, kernels, outputs)]
+    results = [jax.ShapeDtypeStruct((shares * kernels[0].size,), jnp.float32) for _ in dtypes]
+    totals = skeleton.launch("sum_onto_kernels", work, body, (shares, *grid), operands, results)
+    return [a.reshape(shares, *kernels[0].shape).sum(0).astype(dtype) for a, dtype in zip(totals, dtypes, strict=True)]

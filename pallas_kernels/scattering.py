@@ -3,20 +3,21 @@
 This suits few channels, which would leave the other kernels' tiles empty, and cotangents that exist only in registers.
 """
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import addressing, skeleton, tiles
+from pallas_kernels import addressing, places, skeleton, tiles
 from pallas_kernels.correlation import Correlation, Place, Walked
-from pallas_kernels.folding import counted_rows
-from pallas_kernels.geometry import fitted, in_groups, offset_of, pitches
-from pallas_kernels.position_sums import Forward
+from pallas_kernels.geometry import digits, pitches, weighted
+from pallas_kernels.places import Places
+from pallas_kernels.position_sums import forward_plan
 from pallas_kernels.skeleton import Ref
 from pallas_kernels.work import Arrays, Work
 
@@ -24,37 +25,20 @@ from pallas_kernels.work import Arrays, Work
 Counts = tuple[int, int, int]
 
 _TAPS_A_BLOCK, _UNROLL = 16, 4
-_LARGE_INPUT = 2**21
 
 
 def scatter(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, counts: Counts) -> list[jax.Array]:
-    """The sums of a term that is 0 where all its outputs are. Each output is read once.
+    """The sums of a term that is 0 where all its outputs are. Each output is read once."""
+    needs = tiles.Needs(
+        work.instructions, len(outputs) + 1, len(inputs), len(kernels), across_lanes=True, scatters=True
+    )
+    plan = forward_plan(work, inputs[0], kernels[0], needs)
 
-    The inputs are copied, and so are their sums. A large batch goes in parts, one after another, to halve the copies.
-    """
-    parts = next((n for n in (2, 3) if len(inputs[0]) % n == 0 and inputs[0].size >= _LARGE_INPUT), 1)
-    size = len(inputs[0]) // parts
-    needs = tiles.Needs(work.instructions, len(outputs) + 1, len(inputs), len(kernels), across_lanes=True)
-    plan = Forward(work.geometry, [a[:size] for a in inputs], kernels).plan(work, needs)
-    fixed = [plan.cut(in_groups(a.reshape(parts, size, *a.shape[1:]), plan.groups)) for a in outputs]
+    def cotangents(_: Walked, place: Place, refs: Sequence[Ref]) -> Any:
+        return [addressing.read(work, ref, plan.here(place))[0] for ref in refs], []
 
-    def cotangents(part: int, _: Walked, place: Place, row_tile: jax.Array, refs: Sequence[Ref]) -> Any:
-        resident = [skeleton.load_tile(plan.tile, ref.at[plan.here(part, place)]) for ref in refs]
-        return resident, skeleton.is_new(plan.tile, place.rows, row_tile, 0)
-
-    def of_part(part: int, inputs: Arrays, fixed: Arrays) -> tuple[Arrays, Arrays]:
-        layer = Forward(work.geometry, [a[part * size : (part + 1) * size] for a in inputs], kernels)
-        sums = _scattered("scatter", work.term, layer, plan, (), partial(cotangents, part), fixed, counts)
-        return sums[: counts[0]], sums[counts[0] :]
-
-    first, shared = of_part(0, inputs, fixed)
-    each = [fitted(a, inputs[0].shape) for a in first]
-    for part in range(1, parts):
-        inputs, fixed, each, shared = lax.optimization_barrier((inputs, fixed, each, shared))
-        new, more = of_part(part, inputs, fixed)
-        each = [lax.dynamic_update_slice_in_dim(a, b, part * size, 0) for a, b in zip(each, new, strict=True)]
-        shared = list(map(lax.add, shared, more))
-    return [*lax.optimization_barrier(each), *shared]  # Fused with what follows, the update would copy.
+    operands = inputs, kernels, ()
+    return _scattered("scatter", work.term, plan, operands, cotangents, [a.ravel() for a in outputs], counts)
 
 
 def pull_back(
@@ -75,74 +59,72 @@ def pull_back(
         gradients: a term whose third group is the statistics, and then the sum's cotangent.
         cotangent: from a sum and the values of `each`, which are `(N, F)`, to that cotangent.
     """
-    layer, batch = Forward(work.geometry, inputs, kernels), len(valid)
-    needs = tiles.Needs(gradients.instructions, 2, len(inputs) + len(statistics), len(kernels), across_lanes=True)
-    plan = layer.plan(work, needs, by_example=True)
-
-    def cotangents(walked: Walked, place: Place, row_tile: jax.Array, refs: Any) -> Any:
-        valid_gmem, positions_gmem, each_gmem = refs
-        example, sums = lax.div(place.run, plan.runs.count // batch), plan.sums(walked, place)
-        values = [skeleton.load_vector(plan.tile, ref.at[example, place.group, place.columns], 1) for ref in each_gmem]
-        return cotangent([sums, *values]), counted_rows(plan, positions_gmem, place, row_tile) < valid_gmem[example]
-
-    each = [fitted(in_groups(a, plan.groups), (batch, plan.groups, plan.padded_columns)) for a in each]
-    return _scattered(
-        "pull_back", gradients.term, layer, plan, statistics, cotangents, [valid, plan.positions(), each], counts
+    needs = tiles.Needs(
+        gradients.instructions, 2, len(inputs) + len(statistics), len(kernels), across_lanes=True, scatters=True
     )
+    plan = forward_plan(work, inputs[0], kernels[0], needs, by_example=True)
+
+    def cotangents(walked: Walked, place: Place, refs: Any) -> Any:
+        (valid_gmem, each_gmem), example = refs, place.position[0]
+        at = plan.columns_at(place).moved((example * plan.groups + place.group) * plan.columns)
+        values = [at.spread(addressing.read(work, ref, at)[0]) for ref in each_gmem]
+        return cotangent([plan.sums(walked, place), *values]), [*place.real, place.rows < valid_gmem[example]]
+
+    more = [valid, [a.ravel() for a in each]]
+    return _scattered("pull_back", gradients.term, plan, (inputs, kernels, statistics), cotangents, more, counts)
 
 
 def _scattered(
     name: str,
     term: Callable[..., Arrays],
-    layer: Forward,
     plan: Correlation,
-    statistics: Arrays,
-    cotangents: Callable[..., tuple[Arrays, jax.Array]],
+    operands: tuple[Arrays, Arrays, Arrays],
+    cotangents: Callable[..., tuple[Arrays, Arrays]],
     more: Any,
     counts: Counts,
 ) -> list[jax.Array]:
-    """`cotangents(walked, place, row tile, refs of more)` gives the last operands, and which of their rows count."""
-    work, tile, walked = plan.work, plan.tile, layer.walked(plan, statistics)
-    moving, along_rows = len(walked.moving), counts[0] + counts[1]
+    """`cotangents(walked, place, refs of more)` gives the last operands, and the conditions that a row counts."""
+    work, tile, walked, (inputs, kernels, statistics) = plan.work, plan.tile, plan.walked(*operands), operands
+    along_rows = counts[0] + counts[1]
 
-    def body(block: Arrays, walked: Walked, more: Any, stacks: Sequence[Ref]) -> None:
-        totals = [stack.at[i] for stack in stacks for i in range(stack.shape[0])]
-        run, row_tile, group, column_tile = block
-        place = plan.place(group, run, row_tile, column_tile)
-        resident, counted = cotangents(walked, place, row_tile, more)
-        counted &= skeleton.is_new(tile, place.columns, column_tile, 1, plan.columns)
-        resident = [jnp.where(counted, a, 0) for a in resident]
-        targets = Walked(walked.offsets, totals[: counts[0]], totals[counts[0] : along_rows], totals[along_rows:])
-        sources, sinks = plan.line(walked, place), plan.line(targets, place)
+    def body(block: Arrays, walked: Walked, more: Any, totals: Sequence[Ref]) -> None:
+        example, row_tile, group, column_tile = block
+        place = plan.place(row_tile, group, column_tile, example)
+        resident, counted = cotangents(walked, place, more)
+        columns = places.numbers(tile, 1, place.columns.start)
+        new = skeleton.spread(tile, (columns >= column_tile * tile.shape[1]) & (columns < plan.columns), 1)
+        new = functools.reduce(lax.bitwise_and, (skeleton.spread(tile, a, 0) for a in counted), new)
+        resident = [jnp.where(new, a, 0) for a in resident]
+        reaches = plan.reaches(walked.lines, place)
 
         def line(i: jax.Array) -> Callable[[jax.Array, None], None]:
-            source, sink = sources(i), sinks(i)
+            reaches_of = reaches(i)
 
             def step(j: jax.Array, _: None) -> None:
-                rows, columns = skeleton.load_vectors(tile, source(j))
-                values = term(rows[:moving], columns, [*rows[moving:], *resident])
-                for ref, value in zip(sink(j)[0], values[:along_rows], strict=True):
-                    addressing.add_row_sums(work, tile, ref, value)
-                for ref, value in zip(sink(j)[1], values[along_rows:], strict=True):
-                    addressing.add_column_sums(work, tile, ref, value)
+                (reach,) = reaches_of(j)
+                ((rows, columns),) = plan.load(walked, place, reach)
+                values = term(rows[: len(inputs)], columns, [*rows[len(inputs) :], *resident])
+                targets = [reach.moving] * counts[0] + [reach.still] * counts[1]
+                for ref, at, value in zip(totals, targets, values, strict=False):
+                    addressing.add_row_sums(work, ref, at.moved(conditions=place.real), value)
+                for n, value in enumerate(values[along_rows:]):
+                    addressing.add_column_sums(
+                        work, tile, totals[-1].at[n, :, reach.kernel_row, group, place.columns], value
+                    )
 
             return step
 
         skeleton.walk((0, plan.lines), plan.steps, 1, line, None)
 
     # Each lane along the rows has a copy of a kernel's gradient.
-    shapes = (along_rows, *walked.moving[0].shape), (counts[2], tile.row_lanes, *walked.kernels[0].shape)
-    more, stacks = skeleton.zeros_after(more, *(shape for shape in shapes if shape[0]))
-    grid = (plan.runs.count, plan.row_tiles, plan.groups, plan.column_tiles)
-    totals = [a for stack in skeleton.launch(name, work, body, grid, [walked, more], stacks) for a in stack]
-
-    def restored(arrange: Callable[[jax.Array], jax.Array], like: jax.Array, total: jax.Array) -> jax.Array:
-        return jax.linear_transpose(arrange, jax.ShapeDtypeStruct(like.shape, jnp.float32))(total)[0]
-
+    likes = [inputs[0]] * counts[0] + [*statistics[:1]] * counts[1]
+    shapes = [(a.size,) for a in likes] + [(counts[2], tile.row_lanes, *walked.kernels[0].shape)] * bool(counts[2])
+    more, zeros = skeleton.zeros_after(more, *shapes)
+    grid = (len(inputs[0]) if plan.by_example else 1, plan.row_tiles, plan.groups, plan.column_tiles)
+    totals = skeleton.launch(name, work, body, grid, [walked, more], zeros)
     return [
-        *(restored(lambda a: plan.flat(layer.moving(a)), layer.inputs[0], a) for a in totals[: counts[0]]),
-        *(restored(lambda a: plan.flat(layer.still(a)), statistics[0], a) for a in totals[counts[0] : along_rows]),
-        *(restored(lambda a: plan.by_line(layer.by_tap(a)), layer.kernels[0], a.sum(0)) for a in totals[along_rows:]),
+        *(a.reshape(like.shape) for a, like in zip(totals, likes, strict=False)),
+        *(a.sum(0)[..., : plan.columns].reshape(kernels[0].shape) for stack in totals[along_rows:] for a in stack),
     ]
 
 
@@ -164,24 +146,22 @@ def scatter_at(
     geometry, (batch, features), channels = work.geometry, starts.shape, kernel.shape[-2]
     taps, tile = math.prod(geometry.window), tiles.Tile(32, 1, min(-(-batch // 4), 2), 1)
     grid = tile.row_tiles(batch), tile.column_tiles(features), channels, 1 if wrap else -(-taps // _TAPS_A_BLOCK)
-    shape = grid[0] * tile.shape[0], grid[1] * tile.shape[1]
     steps = [pitch * d for pitch, d in zip(pitches(x.shape)[1:], geometry.dilation, strict=False)]
 
-    def body(block: Arrays, tiles_gmem: Sequence[Ref], refs: Sequence[Ref]) -> None:
-        (x_gmem, kernel_gmem, *totals), (_, _, channel, share) = refs, block
-        rows, columns = (skeleton.span(*span) for span in zip(block, tile.shape, shape, strict=False))
-        first, g = (skeleton.load_tile(tile, ref.at[rows, columns]) for ref in tiles_gmem)
-        column = jnp.minimum(skeleton.places(tile, columns, 1), features - 1)
+    def body(block: Arrays, tiles_gmem: Sequence[Ref], operands_gmem: Sequence[Ref], totals: Sequence[Ref]) -> None:
+        row_tile, column_tile, channel, share = block
+        rows, real = places.rows_from(tile, row_tile * tile.shape[0], batch)
+        columns = places.numbers(tile, 1, column_tile * tile.shape[1])
+        here = Places(tile, 0, (rows * features,), real).crossed(Places(tile, 1, (columns,), (columns < features,)))
+        first, g = (addressing.read(work, ref, here)[0] for ref in tiles_gmem)
 
-        def indices(k: Any) -> Arrays:
-            return first + channel + offset_of(jnp.int32(k), geometry.window, steps), (
-                k * channels + channel
-            ) * features + column
+        def indices(k: Any) -> list[Places]:
+            into_x = first, channel + weighted(digits(jnp.int32(k), geometry.window), steps)
+            into_kernel = here.parts[1], (k * channels + channel) * features
+            return [dataclasses.replace(here, parts=parts) for parts in (into_x, into_kernel)]
 
         def operands(k: Any) -> Arrays:
-            return [
-                addressing.gather(work, tile, *pair) for pair in zip((x_gmem, kernel_gmem), indices(k), strict=True)
-            ]
+            return [addressing.read(work, *pair)[0] for pair in zip(operands_gmem, indices(k), strict=True)]
 
         def over_window(combine: str, term: Callable[..., jax.Array]) -> jax.Array:
             start, add = skeleton.combination(work, combine)
@@ -195,12 +175,10 @@ def scatter_at(
 
         def step(k: jax.Array, _: None) -> None:
             for ref, index, value in zip(totals, indices(k), term(*operands(k)), strict=True):
-                addressing.add_at(work, tile, ref, index, jnp.where(g != 0, value, 0))
+                addressing.add(work, ref, index.moved(conditions=[g != 0]), value)
 
         lax.fori_loop(*skeleton.share_of(taps, share, grid[3]), step, None)
 
-    # Pallas takes any array that Mosaic's own operations touch to be written, so these travel with the results.
-    flat = [a.ravel().astype(jnp.float32) for a in (x, kernel)]
-    operands, zeros = skeleton.zeros_after([fitted(starts, shape), fitted(cotangent, shape)], *(a.shape for a in flat))
-    *_, dx, dk = skeleton.launch("scatter_at", work, body, grid, [operands], [*flat, *zeros])
+    each, zeros = skeleton.zeros_after([starts.ravel(), cotangent.ravel()], (x.size,), (kernel.size,))
+    dx, dk = skeleton.launch("scatter_at", work, body, grid, [each, [x.ravel(), kernel.ravel()]], zeros)
     return [dx.reshape(x.shape), dk.reshape(kernel.shape)]

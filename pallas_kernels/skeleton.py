@@ -6,7 +6,7 @@ term of every pair, as the inner loop of a matrix product without tensor cores d
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,14 +15,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import tiles
 from pallas_kernels.geometry import digits
 from pallas_kernels.tiles import Tile
 from pallas_kernels.work import Arrays, Work
 
 Ref = Any
-# From a step's number to its vectors: those along the tile's rows, and those along its columns.
-Line = Callable[[jax.Array], tuple[Sequence[Ref], Sequence[Ref]]]
+# From a step's number to the values of each of its terms.
+Line = Callable[[Any], Iterable[Arrays]]
 
 _WARPS = 4
 _COMBINE = {"sum": (0, lax.add), "max": (-jnp.inf, lax.max), "min": (jnp.inf, lax.min)}
@@ -34,8 +33,11 @@ def combination(work: Work, name: str) -> tuple[float, Callable[..., jax.Array]]
     return start, work.card.stand_ins.get(name, step)
 
 
-def layout(tile: Tile) -> Any:
-    """Mosaic refuses a level of tiling that divides nothing, so only the others are named."""
+def layout(tile: Tile, axis: int | None = None) -> Any:
+    """That of a tile, or of a vector along its `axis`."""
+    if axis is not None:
+        return layout(tile).reduce(1 - axis)
+    # Mosaic refuses a level of tiling that divides nothing, so only the others are named.
     width, rows_a_warp = tile.column_lanes * tile.vector, tile.row_lanes // _WARPS
     if tile.column_warps > 1:
         tiling = plgpu.Tiling(((tile.row_lanes, width * tile.column_warps), (32, width)))
@@ -54,18 +56,6 @@ def layout(tile: Tile) -> Any:
 def span(index: jax.Array, size: int, total: int) -> Any:
     """Tile number `index` of an axis. The last moves back to fit, and writes again what its neighbour writes."""
     return pl.ds(index * size if total % size == 0 else jnp.minimum(index * size, total - size), size)
-
-
-def places(tile: Tile, span: Any, axis: int) -> jax.Array:
-    """Where along `axis` each entry of the tile at `span` lies."""
-    return span.start + plgpu.broadcasted_iota(jnp.int32, tile.shape, axis, layout=layout(tile))
-
-
-def is_new(tile: Tile, span: Any, index: jax.Array, axis: int, end: int | None = None) -> jax.Array:
-    """Which entries of tile number `index` along `axis`, at `span`, lie before `end` and in no earlier tile."""
-    place = places(tile, span, axis)
-    new = place >= index * tile.shape[axis]
-    return new if end is None else new & (place < end)
 
 
 def share_of(count: int, share: jax.Array, shares: int) -> tuple[jax.Array, jax.Array]:
@@ -101,7 +91,7 @@ def store_tile(ref: Ref, value: jax.Array) -> None:
 
 def load_flat(tile: Tile, ref: Ref, axis: int) -> jax.Array:
     """A vector along `axis`."""
-    return _load(ref, layout(tile).reduce(1 - axis))
+    return _load(ref, layout(tile, axis))
 
 
 def spread(tile: Tile, vector: jax.Array, axis: int) -> jax.Array:
@@ -111,11 +101,6 @@ def spread(tile: Tile, vector: jax.Array, axis: int) -> jax.Array:
 
 def load_vector(tile: Tile, ref: Ref, axis: int) -> jax.Array:
     return spread(tile, load_flat(tile, ref, axis), axis)
-
-
-def load_vectors(tile: Tile, refs: Sequence[Sequence[Ref]]) -> list[list[jax.Array]]:
-    """Those along the rows, and those along the columns. A ref of two axes is a whole tile."""
-    return [[load_tile(tile, r) if r.ndim > 1 else load_vector(tile, r, axis) for r in refs[axis]] for axis in (0, 1)]
 
 
 def repeat(steps: int, unroll: int, step: Callable[[Any, Any], Any], carry: Any) -> Any:
@@ -136,27 +121,27 @@ def walk(lines: tuple[Any, Any], steps: int, unroll: int, line: Callable[[jax.Ar
 def accumulate(
     work: Work,
     tile: Tile,
-    term: Callable[[Arrays, Arrays], Arrays],
     count: int,
     lines: tuple[Any, Any],
     steps: int,
+    unroll: int,
     line: Callable[[jax.Array], Line],
 ) -> list[jax.Array]:
-    """`count` tiles of Σ term(rows, columns), over the `steps` of `line(i)` for each `i` in `range(*lines)`."""
+    """`count` tiles of sums, over the `steps` of `line(i)` for each `i` in `range(*lines)`."""
     start, add = combination(work, work.combine)
 
     def adding(i: jax.Array) -> Callable[[jax.Array, Arrays], Arrays]:
-        refs = line(i)
-        return lambda j, sums: list(map(add, sums, term(*load_vectors(tile, refs(j)))))
+        step = line(i)
+        return lambda j, sums: functools.reduce(lambda sums, values: list(map(add, sums, values)), step(j), sums)
 
     sums = [full(tile, jnp.float32(start), tile.shape[0]) for _ in range(count)]
-    return walk(lines, steps, tiles.unroll(tile, steps, work.instructions), adding, sums)
+    return walk(lines, steps, unroll, adding, sums)
 
 
 def zeros_after[T](operands: T, *shapes: Sequence[int]) -> tuple[T, list[jax.Array]]:
     """`operands`, and zeros that wait for them. XLA would make plain zeros at the program's start, for every layer."""
-    zero, operands = lax.optimization_barrier((jnp.float32(0), operands))
-    return operands, [jnp.full(shape, zero) for shape in shapes]
+    zeros, operands = lax.optimization_barrier(([jnp.float32(0)] * len(shapes), operands))
+    return operands, list(map(jnp.full, shapes, zeros))
 
 
 def launch(

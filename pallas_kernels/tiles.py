@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from pallas_kernels.cards import Card
 
 THREADS = 128
-# Copying one result takes about as long as this many terms.
-COPY = 30
-# Registers a thread may spend on its sums and on operands that stay put; the rest of its 255 hold what a step loads.
-_RESIDENT_REGISTERS, _LOADED_REGISTERS = 128, 56
-# The most instructions of a thread in one step, and in one turn of the inner loop.
-_STEP, _TURN = 400, 1300
-# Roughly what a term costs, what a load costs, and the wait that one warp alone cannot hide, in issue slots.
-_TERM, _LOAD, _LATENCY = 3, 3, 100
+# Registers a thread may spend on its sums and on operands that stay put, on what a step loads, and on both with each
+# row's address and coordinates. It has 255.
+_RESIDENT_REGISTERS, _LOADED_REGISTERS, _ALL_REGISTERS, _ROW_REGISTERS = 128, 56, 216, 5
+# The most instructions of a thread in one step and in one turn of the inner loop, and the most loads in a turn.
+_STEP, _TURN, _TURN_LOADS = 400, 1300, 64
+# Roughly what a term costs, a load, each cache line that a warp's load touches, and the wait that one warp alone
+# cannot hide, in issue slots.
+_TERM, _LOAD, _CACHE_LINE, _LATENCY = 3, 3, 2, 100
 # The elements that reach a multiprocessor from the L2 cache in one issue slot.
 _ELEMENTS_A_SLOT = 8
 
@@ -37,11 +37,6 @@ class Tile:
     @property
     def shape(self) -> tuple[int, int]:
         return self.thread_rows * self.row_lanes, self.thread_columns * self.column_lanes * self.column_warps
-
-    @property
-    def narrow(self) -> bool:
-        """Whether a loaded row serves so few terms that memory, not arithmetic, sets the pace."""
-        return self.shape[1] < 16
 
     def padded_columns(self, columns: int) -> int:
         """The width at which tiles fit, the last one overlapping its neighbour, and vectors are aligned."""
@@ -73,6 +68,11 @@ class Needs:
         resident: tiles that stay in registers: sums, and operands that do not change along the summed axis.
         row_loads, column_loads: the vectors that each step loads.
         across_lanes: whether each lane along the rows writes a result of its own, so that few such lanes are better.
+        scatters: whether each step adds to memory, which leaves no registers for a step of several channels.
+        depthwise: whether each column has its own values of the row operands, so that those are loaded as whole tiles.
+        row_pitch: how many elements apart the operands' rows lie.
+        depth: the most steps whose row operands one instruction could load.
+        aligned: whether one instruction can load adjacent columns.
     """
 
     instructions: int
@@ -80,51 +80,72 @@ class Needs:
     row_loads: int
     column_loads: int
     across_lanes: bool = False
+    scatters: bool = False
+    depthwise: bool = False
+    row_pitch: int = 1
+    depth: int = 1
+    aligned: bool = True
+
+
+def is_depthwise(groups: int, columns: int) -> bool:
+    """Whether a group has so few `columns` that a tile's should run over all groups."""
+    return columns < 4 <= groups
 
 
 @functools.cache
-def _candidates(across_lanes: bool) -> list[Tile]:
+def _candidates(across_lanes: bool, single_columns: bool) -> list[Tile]:
     narrow = [Tile(1, 1, rows, columns) for rows in (1, 2, 4, 8) for columns in (1, 2, 3)]
-    shapes = itertools.product((8, 4, 2, 1), (1, 2, 3, 4, 5, 6, 7, 8), (4, 8, 12, 16, 20))
-    wide = itertools.product((32, 16) if across_lanes else (), (2, 4, 6, 8, 12, 16), range(1, 9))
+    shapes = itertools.product(() if single_columns else (8, 4, 2, 1), range(1, 9), (4, 8, 12, 16, 20))
+    lanes = (32, 16, 8, 4, 2) if single_columns else (32, 16) if across_lanes else ()
+    wide = itertools.product(lanes, (1, 2, 3, 4, 6, 8, 12, 16), range(1, 9))
     return [Tile(lanes, 4, *shape) for lanes, *shape in shapes] + [Tile(n, 1, *shape) for n, *shape in wide] + narrow
 
 
-def _fits(tile: Tile, needs: Needs) -> bool:
+def _fits(tile: Tile, needs: Needs, depth: int = 1) -> bool:
     """A long term has many values alive at once, and enough work to hide its loads in a small tile."""
     entries = tile.thread_rows * tile.thread_columns
-    loaded = needs.row_loads * tile.thread_rows + needs.column_loads * tile.thread_columns
+    loaded = needs.row_loads * (entries if needs.depthwise else tile.thread_rows * depth)
+    loaded += needs.column_loads * tile.thread_columns
     roomy = entries * needs.resident <= _RESIDENT_REGISTERS and loaded <= _LOADED_REGISTERS
-    return entries == 1 or (roomy and entries * needs.instructions <= max(_STEP, 4 * needs.instructions))
+    roomy &= entries * needs.resident + loaded + tile.thread_rows * _ROW_REGISTERS <= _ALL_REGISTERS
+    work = entries * needs.instructions
+    return entries * depth == 1 or (roomy and work <= max(_STEP, 4 * needs.instructions) and depth * work <= _TURN)
 
 
-def choose[Way](
-    card: Card, ways: Sequence[Way], work: Callable[[Tile, Way], tuple[int, float]], columns: int, needs: Needs
-) -> tuple[Tile, Way]:
-    """The tile, and the way to lay out its rows, that should finish first.
-
-    Args:
-        work: the blocks needed for each tile of columns, and the time that copies add, as a share of the kernel's.
-    """
-
-    def cost(choice: tuple[Tile, Way]) -> float:
-        tile, (blocks, copying) = choice[0], work(*choice)
-        step: float = max(needs.instructions, _TERM) * tile.thread_rows * tile.thread_columns
-        step += _LOAD * (needs.row_loads * tile.thread_rows + needs.column_loads * tile.thread_columns / tile.vector)
-        step += (needs.row_loads * tile.shape[0] + needs.column_loads * tile.shape[1]) / _ELEMENTS_A_SLOT
-        blocks_each = -(-blocks * tile.column_tiles(columns) // card.multiprocessors)
-        return max(blocks_each * step, step + _LATENCY) * (1 + copying) * (1 + needs.across_lanes * tile.row_lanes / 32)
-
-    # Operands are copied to fill a tile that is wider than they are.
-    widest = 2 * columns - 1 if columns < 32 or needs.across_lanes else columns
-    fitting = [t for t in _candidates(needs.across_lanes) if _fits(t, needs) and t.shape[1] <= widest]
-    return min(itertools.product(fitting, ways), key=cost)
+def depth(tile: Tile, needs: Needs) -> int:
+    """For how many steps one instruction loads a row operand."""
+    return next((n for n in (4, 2) if n <= needs.depth and _fits(tile, needs, n)), 1)
 
 
-def unroll(tile: Tile, steps: int, instructions: int) -> int:
-    """Steps in one turn of the inner loop: enough to have several loads in flight, best a divisor of `steps`."""
-    entries = tile.thread_rows * tile.thread_columns
-    most = max(1, min(4 if entries > 32 else 8, _TURN // (entries * instructions), steps))
+def _loads(tile: Tile, needs: Needs) -> tuple[float, float]:
+    """A thread's loads for one term of each entry: of the row operands, and of the column operands."""
+    each = tile.thread_columns if needs.depthwise else 1 / depth(tile, needs)
+    return needs.row_loads * tile.thread_rows * each, needs.column_loads * tile.thread_columns / tile.vector
+
+
+def choose(card: Card, blocks: Callable[[Tile], int], columns: int, needs: Needs) -> Tile:
+    """The tile that should finish first, if each tile of columns needs so many `blocks`."""
+
+    def cost(tile: Tile) -> float:
+        (height, width), entries, rows_a_warp = tile.shape, tile.thread_rows * tile.thread_columns, tile.row_lanes // 4
+        row_loads, column_loads = _loads(tile, needs)
+        step: float = max(needs.instructions, _TERM) * entries
+        step += row_loads * max(_LOAD, _CACHE_LINE * rows_a_warp * min(needs.row_pitch / 32, 1))
+        step += _LOAD * column_loads
+        step += (
+            needs.row_loads * height * (width if needs.depthwise else 1) + needs.column_loads * width
+        ) / _ELEMENTS_A_SLOT
+        blocks_each = -(-blocks(tile) * tile.column_tiles(columns) // card.multiprocessors)
+        return max(blocks_each * step, step + _LATENCY) * (1 + needs.across_lanes * tile.row_lanes / 32)
+
+    candidates = _candidates(needs.across_lanes, needs.depthwise or not needs.aligned)
+    return min((tile for tile in candidates if _fits(tile, needs) and tile.shape[1] < 2 * columns), key=cost)
+
+
+def unroll(tile: Tile, needs: Needs, steps: int, terms: int = 1) -> int:
+    """Steps of `terms` in one turn of the inner loop: enough to have several loads in flight, best a divisor."""
+    work = tile.thread_rows * tile.thread_columns * max(needs.instructions, 2)
+    most = max(1, min(int(min(8, _TURN / work, _TURN_LOADS / sum(_loads(tile, needs)))) // terms, steps))
     return next((n for n in range(most, most // 2, -1) if steps % n == 0), most)
 
 
@@ -137,10 +158,18 @@ def segments(length: int) -> tuple[int, int]:
     return count, exact or -(-length // (4 * count)) * 4
 
 
-def line_merit(length: int) -> tuple[bool, bool, int]:
-    """Orders the axes along which lines might run: long ones that need no padded copy, then those that unroll well."""
-    count, steps = segments(length)
-    return count * steps == length >= 16 and steps % 2 == 0, steps % 4 == 0, length
+def line_axis(lengths: Sequence[int], padded: Sequence[bool], depthwise: bool) -> int:
+    """The axis along which lines of positions run: a long one, along which no step need check its bounds.
+
+    A depthwise layer is bound by memory instead, and finds its last axis's taps in cache again.
+    """
+
+    def merit(axis: int) -> tuple[bool | int, ...]:
+        length, (count, steps) = lengths[axis], segments(lengths[axis])
+        unchecked = count * steps == length and not padded[axis]
+        return length >= 8, axis if depthwise else unchecked, steps % 4 == 0, length
+
+    return max(range(len(lengths)), key=merit)
 
 
 def shares(card: Card, blocks: int, lines: int, steps: int) -> int:

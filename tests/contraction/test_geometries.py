@@ -93,15 +93,6 @@ def test_thin_layers_and_reductions(kernels, launched, x_shape, shape, options, 
     assert launched == names
 
 
-@pytest.mark.parametrize(("batch", "name"), [(4, "similarity"), (3, "adder")])
-def test_a_thin_layers_batch_in_parts(kernels, launched, monkeypatch, batch, name):
-    monkeypatch.setattr("pallas_kernels.scattering._LARGE_INPUT", 1)
-    args = normal(np.random.default_rng(0), (batch, 7, 6, 2), *[(3, 2, 2, 11)] * (1 + (name == "similarity")))
-    fn = partial(getattr(memconv, f"{name}_conv"), implementation="pallas", strides=2)
-    assert_matches(fn, getattr(oracle, name)(*args, strides=2), *args)
-    assert launched == {"sum_onto_outputs", "scatter"}
-
-
 @pytest.mark.parametrize("combine", ["max", "min"])
 def test_extremes_on_a_card_without_their_instructions(kernels, launched, monkeypatch, combine):
     monkeypatch.setattr(Card, "stand_ins", Card("Tesla T4", "7.5").stand_ins)

@@ -23,9 +23,8 @@ from pallas_kernels.cards import Card, announced
 from pallas_kernels.geometry import Geometry
 from pallas_kernels.work import Work
 
-# The kernels copy the operand that their taps slide over. In elements, a block's copy may be twice the input or this
-# small size; and nothing in a block may outgrow the kernels' 32-bit indices.
-_SMALLEST_COPY, _LARGEST_ARRAY = 2**21, 2**30
+# Nothing in a block may outgrow the kernels' 32-bit indices.
+_LARGEST_ARRAY = 2**30
 # A gradient onto fewer channels would leave its tiles empty.
 _FEWEST_CHANNELS = 6
 # The most instructions of a term whose gradients fit into the registers together.
@@ -63,9 +62,6 @@ class Kernels:
     def run(self, job: Sum, operands: Operands) -> Sequence[jax.Array]:
         x, features = operands.inputs[0], operands.kernels[0].shape[-1]
         positions = _LARGEST_ARRAY // max(x.shape[-1] * math.prod(job.window.strides), features)
-        if job.onto == INPUTS and not _scatters(job, operands):
-            copy = 2 * len(x) * math.prod(job.window.padded_shape) * x.shape[-1]
-            positions = min(positions, max(copy, _SMALLEST_COPY) // features)
         if job.shared:
             return self._call(functools.partial(self._run_block, job), operands)
         return self._call(lambda operands: list(in_blocks(self._run_block, job, operands, positions)), operands)
