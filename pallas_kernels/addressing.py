@@ -135,6 +135,10 @@ def write(work: Work, ref: Ref, places: Places, value: jax.Array) -> None:
     _update(ref, places, value.astype(ref.dtype), store)
 
 
+def _scaled(work: Work, value: Any) -> Any:
+    return value if work.scale == 1 else arith.mulf(value, mgpu.c(work.scale, value.type))
+
+
 def _add(address: Any, value: Any, exists: Any = None) -> None:
     code, kinds = "red.global.add.f32 [$0], $1;", "l,f"
     if exists is None:
@@ -163,12 +167,12 @@ def add(work: Work, ref: Ref, places: Places, value: jax.Array) -> None:
 
 
 def add_row_sums(work: Work, ref: Ref, rows: Places, value: jax.Array) -> None:
-    """`ref[rows] += value.sum(1)`.
+    """`ref[rows] += work.scale · value.sum(1)`.
 
     The lanes of a row add up in rounds. In each, two lanes trade their parts of two rows, and go on with one row each.
     """
     if work.interpret:
-        add(work, ref, rows, value.sum(1))
+        add(work, ref, rows, value.sum(1) * work.scale)
         return
 
     def emit(target: Any, accesses: list[Any], values: list[Any]) -> None:
@@ -183,7 +187,7 @@ def add_row_sums(work: Work, ref: Ref, rows: Places, value: jax.Array) -> None:
                 total, *access = (arith.select(upper, *pair) for pair in zip(b, a, strict=True))
                 held.append((arith.addf(total, utils.shfl_bfly(arith.select(upper, a[0], b[0]), distance)), *access))
         for total, exists, *index in held:
-            _add(_address(target, index), total, exists)
+            _add(_address(target, index), _scaled(work, total), exists)
 
     _update(ref, rows, value, emit)
 
@@ -204,15 +208,15 @@ def add_column_sums(work: Work, tile: Tile, ref: Ref, value: jax.Array) -> None:
 
 
 def add_thread_sums(work: Work, tile: Tile, ref: Ref, value: jax.Array) -> None:
-    """`ref[...] += value.sum(1)`, in which each thread adds its own part of each of its rows."""
+    """`ref[...] += work.scale · value.sum(1)`, in which each thread adds its own part of each of its rows."""
     if work.interpret:
-        ref[...] += value.sum(1)
+        ref[...] += value.sum(1) * work.scale
         return
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout(tile)))
     def add(_: Any, target: Any, values: Any) -> None:
         rows = _entries(values)[:: tile.thread_columns]
         for (_, row, _), total in zip(rows, _sums_of_rows(tile, _values(values)), strict=True):
-            _add(utils.memref_ptr(mgpu.memref_slice(target, (row,))), total)
+            _add(utils.memref_ptr(mgpu.memref_slice(target, (row,))), _scaled(work, total))
 
     add(ref, value)

@@ -135,6 +135,9 @@ class Correlation:
         )
         return Place(rows, real, position, group, skeleton.span(column_tile, width, self.padded_columns))
 
+    def _in_batch(self, place: Place) -> jax.Array:
+        return place.rows + place.position[0] * self.rows if self.by_example else place.rows
+
     def columns_at(self, place: Place) -> Places:
         return places.columns_from(self.tile, place.columns.start, self.columns)
 
@@ -142,7 +145,7 @@ class Correlation:
         """A tile of a flattened fixed operand or result."""
         taps, width, (example, *position) = self.taps, self.groups * self.columns, place.position
         if self.phases == 1:
-            rows = Places(self.tile, 0, (place.rows * width,), place.real)
+            rows = Places(self.tile, 0, (self._in_batch(place) * width,), place.real)
         else:
             position = [
                 p * n + digit for p, n, digit in zip(position, taps.phases, digits(phase, taps.phases), strict=True)
@@ -152,14 +155,14 @@ class Correlation:
             rows = Places(self.tile, 0, (index,), (*place.real, *places.within(position, taps.result_shape, ragged)))
         return rows.moved(place.group * self.columns).crossed(self.columns_at(place))
 
-    def reaches(self, table: Ref, place: Place) -> Callable[[jax.Array], Callable[[Any], Iterator[Reach]]]:
+    def reaches(self, table: Ref, place: Place) -> Callable[[Any], Callable[[Any], Iterator[Reach]]]:
         """For each line and step, what it loads."""
         (example, *position), (_, *sizes, width) = place.position, self.moving_shape
         position = [p * stride for p, stride in zip(position, self.taps.strides, strict=True)]
         example_pitch, *position_pitches, _ = pitches(self.moving_shape)
         first = place.group * self.channels
         moving = Places(self.tile, 0, (weighted(position, position_pitches) + example * example_pitch + first,))
-        still = Places(self.tile, 0, ((place.rows + (example * self.rows if self.by_example else 0)) * width + first,))
+        still = Places(self.tile, 0, (self._in_batch(place) * width + first,))
 
         def line(i: jax.Array) -> Callable[[Any], Iterator[Reach]]:
             tap, *shift = (table[i, n] for n in range(1 + len(sizes))) if self.lines > 1 else self._table()[0].tolist()
@@ -189,28 +192,43 @@ class Correlation:
             yield found, [skeleton.load_vector(self.tile, ref.at[index], 1) for ref in refs.kernels]
 
     def accumulate(
-        self, refs: Walked, place: Place, term: Callable[[Arrays, Arrays], Arrays], count: int, lines: tuple[Any, Any]
+        self,
+        refs: Walked,
+        place: Place,
+        term: Callable[[Arrays, Arrays], Arrays],
+        count: int = 1,
+        lines: tuple[Any, Any] | None = None,
+        combine: str | None = None,
     ) -> list[jax.Array]:
-        """`count` tiles of Σ term(moving and still, kernels) over a range of the lines."""
+        """`count` tiles of Σ term(moving and still, kernels), over a range of the lines or over all."""
         reaches = self.reaches(refs.lines, place)
 
         def line(i: jax.Array) -> skeleton.Line:
             step = reaches(i)
             return lambda j: (term(*pair) for reach in step(j) for pair in self.load(refs, place, reach))
 
-        return skeleton.accumulate(self.work, self.tile, count, lines, self.steps, self.unroll, line)
+        return skeleton.accumulate(
+            self.work, self.tile, count, lines or (0, self.lines), self.steps, self.unroll, line, combine
+        )
 
     def sums(self, refs: Walked, place: Place) -> jax.Array:
         """The tile of the work's one sum, whose third group of operands are the still ones."""
         count = len(refs.moving)
-        return self.accumulate(refs, place, lambda x, k: self.work.term(x[:count], k, x[count:]), 1, (0, self.lines))[0]
+        return self.accumulate(refs, place, lambda x, k: self.work.term(x[:count], k, x[count:]))[0]
 
 
 def correlate(
-    name: str, work: Work, taps: Taps, moving: Arrays, kernels: Arrays, fixed: Arrays, dtypes: Sequence[jnp.dtype]
+    name: str,
+    work: Work,
+    taps: Taps,
+    moving: Arrays,
+    kernels: Arrays,
+    fixed: Arrays,
+    dtypes: Sequence[jnp.dtype],
+    still: Arrays = (),
 ) -> list[jax.Array]:
-    """Σ term(moving, kernels, fixed) over taps and channels."""
-    needs = tiles.Needs(work.instructions, len(fixed) + len(dtypes), len(moving), len(kernels))
+    """Σ term(moving, kernels, fixed and still) over taps and channels."""
+    needs = tiles.Needs(work.instructions, len(fixed) + len(dtypes), len(moving) + len(still), len(kernels))
     plan = Correlation(work, taps, moving[0].shape, kernels[0].shape, needs)
     first_lines = np.searchsorted(taps.phase[plan.first_taps], np.arange(plan.phases + 1))
 
@@ -221,12 +239,18 @@ def correlate(
         place = plan.place(row_tile, *rest)
         resident = [addressing.read(work, ref, plan.here(place, phase))[0] for ref in fixed_gmem]
         lines = (firsts_gmem[phase], firsts_gmem[phase + 1]) if plan.phases > 1 else (0, plan.lines)
-        sums = plan.accumulate(walked, place, lambda x, k: work.term(x, k, resident), len(dtypes), lines)
+        sums = plan.accumulate(
+            walked,
+            place,
+            lambda x, k: work.term(x[: len(moving)], k, [*resident, *x[len(moving) :]]),
+            len(dtypes),
+            lines,
+        )
         for ref, total in zip(results, sums, strict=True):
-            addressing.write(work, ref, plan.here(place, phase), total)
+            addressing.write(work, ref, plan.here(place, phase), jnp.sqrt(total) if work.rooted else total * work.scale)
 
     firsts = jnp.asarray(first_lines, jnp.int32) if plan.phases > 1 else None
-    operands = [plan.walked(moving, kernels), firsts, [a.ravel() for a in fixed]]
+    operands = [plan.walked(moving, kernels, still), firsts, [a.ravel() for a in fixed]]
     grid = (plan.row_tiles, plan.phases, plan.groups, plan.column_tiles)
     shape = (len(moving[0]), *taps.result_shape, plan.groups * plan.columns)
     results = [jax.ShapeDtypeStruct((math.prod(shape),), dtype) for dtype in dtypes]

@@ -56,7 +56,10 @@ def sum_onto_kernels(work: Work, inputs: Arrays, kernels: Arrays, outputs: Array
         here = Places(tile, 0, (down * features + group * columns,), real).crossed(across)
         resident = [addressing.read(work, ref, here)[0] for ref in kernels_gmem]
         *tap, channel = digits(down, kernels[0].shape[:-1])
-        shift = [0, *(k * d - low for k, d, low in zip(tap, geometry.dilation, geometry.low_pads, strict=True))]
+        shift: list[Any] = [
+            0,
+            *(k * d - low for k, d, low in zip(tap, geometry.dilation, geometry.low_pads, strict=True)),
+        ]
         window = Places(tile, 0, (weighted(shift, input_pitches) + channel + group * channels,))
 
         def line(i: jax.Array) -> skeleton.Line:

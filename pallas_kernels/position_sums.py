@@ -32,16 +32,20 @@ def _by_tap(kernel: jax.Array, geometry: Geometry) -> jax.Array:
     return in_groups(kernel.reshape(-1, *kernel.shape[-2:]), geometry.groups)
 
 
-def forward_plan(work: Work, x: jax.Array, kernel: jax.Array, needs: Needs, by_example: bool = False) -> Correlation:
+def forward_plan(work: Work, x: jax.Array, kernel: Any, needs: Needs, by_example: bool = False) -> Correlation:
     """The correlation that has a layer's outputs as its results."""
     shape = jax.eval_shape(lambda a: _by_tap(a, work.geometry), kernel).shape
     return Correlation(work, _forward_taps(work.geometry), x.shape, shape, needs, by_example)
 
 
-def sum_onto_outputs(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, dtypes: Any) -> list[jax.Array]:
-    """Σ term over taps and channels, as `(N, *positions, F)`."""
+def sum_onto_outputs(
+    work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, dtypes: Any, statistics: Arrays = ()
+) -> list[jax.Array]:
+    """Σ term over taps and channels, as `(N, *positions, F)`. `statistics` are `(N, *positions, C)`."""
     kernels = [_by_tap(a, work.geometry) for a in kernels]
-    return correlate("sum_onto_outputs", work, _forward_taps(work.geometry), inputs, kernels, outputs, dtypes)
+    return correlate(
+        "sum_onto_outputs", work, _forward_taps(work.geometry), inputs, kernels, outputs, dtypes, statistics
+    )
 
 
 def sum_onto_inputs(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, dtypes: Any) -> list[jax.Array]:

@@ -57,7 +57,7 @@ def pull_back(
     Args:
         work: the sum, whose third group of operands are the `statistics`, `(N, *positions, C)`.
         gradients: a term whose third group is the statistics, and then the sum's cotangent.
-        cotangent: from a sum and the values of `each`, which are `(N, F)`, to that cotangent.
+        cotangent: from a sum and the values of `each`, which are `(N, F)` or `(N, *positions, F)`, to that cotangent.
     """
     needs = tiles.Needs(
         gradients.instructions, 2, len(inputs) + len(statistics), len(kernels), across_lanes=True, scatters=True
@@ -66,8 +66,9 @@ def pull_back(
 
     def cotangents(walked: Walked, place: Place, refs: Any) -> Any:
         (valid_gmem, each_gmem), example = refs, place.position[0]
-        at = plan.columns_at(place).moved((example * plan.groups + place.group) * plan.columns)
-        values = [at.spread(addressing.read(work, ref, at)[0]) for ref in each_gmem]
+        of_example = plan.columns_at(place).moved((example * plan.groups + place.group) * plan.columns)
+        sources = (of_example if a.ndim == 2 else plan.here(place) for a in each)
+        values = [at.spread(addressing.read(work, ref, at)[0]) for ref, at in zip(each_gmem, sources, strict=True)]
         return cotangent([plan.sums(walked, place), *values]), [*place.real, place.rows < valid_gmem[example]]
 
     more = [valid, [a.ravel() for a in each]]

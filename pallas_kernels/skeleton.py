@@ -126,9 +126,10 @@ def accumulate(
     steps: int,
     unroll: int,
     line: Callable[[jax.Array], Line],
+    combine: str | None = None,
 ) -> list[jax.Array]:
     """`count` tiles of sums, over the `steps` of `line(i)` for each `i` in `range(*lines)`."""
-    start, add = combination(work, work.combine)
+    start, add = combination(work, combine or work.combine)
 
     def adding(i: jax.Array) -> Callable[[jax.Array, Arrays], Arrays]:
         step = line(i)

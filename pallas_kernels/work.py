@@ -20,6 +20,8 @@ class Work:
         term: elementwise in three groups of float32 arrays (inputs, kernels, outputs); gives a value for each sum.
         instructions: about how many one term takes, with its additions.
         approximate: whether `exp`, `log` and `sqrt` may use the card's own instructions, which are off by a few ulp.
+        scale: multiplies each sum onto the inputs or the outputs, before it is written.
+        rooted: whether the square root of each sum onto the outputs is written.
     """
 
     term: Callable[[Arrays, Arrays, Arrays], Arrays]
@@ -29,3 +31,5 @@ class Work:
     interpret: Any
     combine: str = "sum"
     approximate: bool = False
+    scale: float = 1
+    rooted: bool = False

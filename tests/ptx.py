@@ -20,9 +20,20 @@ _TESTS |= {"ne": lambda a, b: (a < b) | (a > b), "num": lambda a, b: (a == a) & 
 _TESTS |= {"nan": lambda a, b: (a != a) | (b != b)}
 _ARITHMETIC = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
-    **{"and": operator.and_, "or": operator.or_, "not": operator.inv, "mov": np.copy, "cvta": np.copy},
-    **{"sqrt": np.sqrt, "rsqrt": lambda a: a**-0.5, "rcp": np.reciprocal, "ex2": np.exp2, "lg2": np.log2},
-    **{"min": np.minimum, "max": np.maximum, "rem": np.fmod, "mad": lambda a, b, c: a * b + c},
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.inv,
+    "mov": np.copy,
+    "cvta": np.copy,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda a: a**-0.5,
+    "rcp": np.reciprocal,
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "min": np.minimum,
+    "max": np.maximum,
+    "rem": np.fmod,
+    "mad": lambda a, b, c: a * b + c,
     "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
     "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(a.dtype),
     "bfe": lambda a, start, bits: (a << (8 * a.itemsize - start - bits)) >> (8 * a.itemsize - bits),
@@ -32,7 +43,7 @@ _ARITHMETIC = {
 def _dtype(name):
     if name in ("pred", "bf16"):
         return np.dtype({"pred": bool, "bf16": jnp.bfloat16}[name])
-    return np.dtype(f"{dict(b='u', u='u', s='i', f='f')[name[0]]}{int(name[1:]) // 8}")
+    return np.dtype({"b": "u", "s": "i"}.get(name[0], name[0]) + str(int(name[1:]) // 8))
 
 
 def _parsed(ptx):
@@ -83,7 +94,7 @@ class _Machine:
         address = self.get(base, "s64") + int(offset or 0)
         (number,), offsets = np.unique(address >> _ARRAY_BITS), address % 2**_ARRAY_BITS
         memory, size = self.memory[number - 1], dtype.itemsize * count
-        assert number > 0 and (offsets + size <= len(memory)).all(), f"{operand} is out of bounds"
+        assert number > 0 and (offsets < len(memory)).all(), f"{operand} is out of bounds"
         assert not (offsets % size).any(), f"{operand} is misaligned"
         return memory.view(dtype), offsets // dtype.itemsize
 
@@ -93,7 +104,7 @@ class _Machine:
         memory, index = self.cells(address, _dtype(kind), len(names))
         for i, name in enumerate(names):
             if op == "ld":
-                self.set(name, memory[index + i])
+                self.set(name, memory.take(index + i, mode="clip"))  # LLVM widens three loads to a vector of four.
             elif op == "st":
                 memory[index + i] = self.get(name, kind)
             else:
@@ -101,8 +112,13 @@ class _Machine:
 
     def result(self, op, modes, operands):
         kind = modes[-1]
+        if op == "cvt" and modes[-2].endswith("x2"):
+            high, low = (self.get(name, kind).astype(_dtype(modes[-2][:-2])).view("u2") for name in operands)
+            return high.astype("u4") << 16 | low
         if op == "cvt":
             return self.get(operands[0], kind).astype(_dtype(modes[-2]))
+        if kind.endswith("x2"):
+            return _ARITHMETIC[op](*(self.get(name, "b32").view(_dtype(kind[:-2])) for name in operands)).view("u4")
         if op == "selp":
             return np.where(self.get(operands[2], "pred"), *(self.get(name, kind) for name in operands[:2]))
         if op == "setp":

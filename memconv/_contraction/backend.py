@@ -17,7 +17,7 @@ from memconv._contraction.backends import pallas, unrolled, xla
 from memconv._contraction.derivatives import finite_or_zero
 from memconv._contraction.formula import Formula
 from memconv._contraction.simplify import hoisted, run_simplified, simplified
-from memconv._contraction.sums import OUTPUTS, Counts, Fold, Operands, Pullback, State, Sum, summing_dtype
+from memconv._contraction.sums import OUTPUTS, Counts, Fold, Operands, State, Sum, summing_dtype
 from pallas_kernels.cards import Card, current_card, why_unsupported
 
 Implementation = Literal["auto", "cpu", "pallas", "xla", "reference"]
@@ -68,7 +68,7 @@ class Backend:
         if platform != "cpu" and self.implementation != "pallas" and unrolled.suits(job, operands):
             chosen = unrolled
         hoists = hasattr(chosen, "hoists") and chosen.hoists(job, operands)
-        run = functools.partial(run_simplified, chosen.run, hoist=not hoists)
+        run = functools.partial(run_simplified, chosen.run, hoist=not hoists, scales=hasattr(chosen, "scales"))
         if job.combine != "logsumexp":
             return run(job, operands)
 
@@ -88,16 +88,11 @@ class Backend:
             return fold.empty((0, operands.kernels[0].shape[-1]), rate.dtype)
         return chosen.fold(fold, job, operands, valid, rate)
 
-    def special(self, name: str, platform: str, job: Sum, pullback: Pullback, operands: Operands, *more: Any) -> Any:
-        """The gradients that `pullback` describes, or None if the back end for `platform` has no method `name`.
-
-        "pull_back" takes the valid positions of each example, and "pull_back_at" where one window of each filter
-        starts. Both then take the further arguments of `pullback.cotangent`, and the latter a `wrap`
-        as in `scatter_at`.
-        """
+    def special(self, name: str, platform: str, job: Sum, operands: Operands, *more: Any) -> Any:
+        """The method `name` of the back end for `platform`, on the `Sum` of a `Fold`; None if it has no such method."""
         job, operands = _with_padding_marked(job, operands, platform)
         method = getattr(self._chosen(platform, job, operands), name, None)
-        return method(job, pullback, operands, *more) if method and operands.inputs[0].size else None
+        return method(job, operands, *more) if method and operands.inputs[0].size else None
 
     def _chosen(self, platform: str, job: Sum, operands: Operands) -> Any:
         """What has this platform's `run` and `fold`."""

@@ -1,4 +1,4 @@
-"""A function whose reverse-mode derivative some platform computes in a way of its own.
+"""A function whose values, or whose reverse-mode derivative, some platform computes in a way of its own.
 
 Everything else (forward mode, higher derivatives, `vmap`, other platforms) goes through the function as written.
 """
@@ -20,8 +20,15 @@ Arrays = Sequence[jax.Array]
 # From the platform, the back end, the arguments, which of them move, and the cotangents, to their gradients or None.
 Fast = Callable[[str, Backend, Arrays, Sequence[bool], Arrays], Arrays | None]
 
-_shortcut_p = Primitive("reduction_derivative")
+_shortcut_p = Primitive("shortcut")
 _shortcut_p.multiple_results = True
+
+
+def computed(
+    slow: Callable[..., Arrays], fast: Callable[..., Arrays | None], backend: Backend, types: Any, *args: jax.Array
+) -> Arrays:
+    """`slow(*args)`, which has `types`. Unless it gives None, `fast(platform, backend, *args)` runs in its place."""
+    return _shortcut_p.bind(*args, fn=slow, fast=fast, types=tuple(types), transposed=None, backend=backend)
 
 
 def with_derivative(

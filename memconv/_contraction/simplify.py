@@ -191,7 +191,9 @@ def zero_without_outputs(formula: Formula) -> Formula:
     return Formula.of(guarded, formula.dtypes)
 
 
-def simplified(job: Sum, operands: Operands, hoist: bool = True) -> tuple[Sum, Operands, Callable[[Arrays], Arrays]]:
+def simplified(
+    job: Sum, operands: Operands, hoist: bool = True, scales: bool = False
+) -> tuple[Sum, Operands, Callable[[Arrays], Arrays]]:
     """A cheaper sum than `job`, whose term is a `Formula`; its operands; and the way from its results to `job`'s."""
     formula, wide = job.term, summing_dtype(operands)
 
@@ -212,19 +214,28 @@ def simplified(job: Sum, operands: Operands, hoist: bool = True) -> tuple[Sum, O
             products[place] = _Product(1 if exact else coefficient, factors)
             outside.append(_Product(coefficient if exact else 1, ()))
 
+    if scales and len(constants := {p.coefficient for p in outside[onto_kernels:]}) == 1:
+        job = dataclasses.replace(job, scale=constants.pop())
+        outside[onto_kernels:] = [_Product(1, ())] * len(outside[onto_kernels:])
+
     def finish(sums: Arrays) -> Arrays:
         kernels = [a.astype(wide) for a in operands.kernels]
-        scales: list[Any] = [
+        factors: list[Any] = [
             *_of_products(formula, outside[:onto_kernels])([], kernels, []),
             *(p.coefficient for p in outside[onto_kernels:]),
         ]
-        return [(a * scale).astype(dtype) for a, scale, dtype in zip(sums, scales, job.dtypes, strict=True)]
+        return [(a * scale).astype(dtype) for a, scale, dtype in zip(sums, factors, job.dtypes, strict=True)]
 
     dtypes = (wide,) * onto_kernels + job.dtypes[onto_kernels:]
     return *prepared(dataclasses.replace(job, term=_of_products(formula, products), dtypes=dtypes)), finish
 
 
-def run_simplified(run: Run, job: Sum, operands: Operands, hoist: bool = True) -> Arrays:
-    """`hoist` is whether what depends on the kernels alone is computed ahead of `run`."""
-    inner, operands, finish = simplified(job, operands, hoist)
+def run_simplified(run: Run, job: Sum, operands: Operands, hoist: bool = True, scales: bool = False) -> Arrays:
+    """`run` of the cheaper sum.
+
+    Args:
+        hoist: whether what depends on the kernels alone is computed ahead of `run`.
+        scales: whether `run` applies `Sum.scale`, which saves a pass over its results.
+    """
+    inner, operands, finish = simplified(job, operands, hoist, scales)
     return finish(run(inner, operands))

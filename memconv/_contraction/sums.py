@@ -66,6 +66,7 @@ class Sum:
             maximum finds the winning terms by computing them again.
         shared: onto KERNELS, how many last values go onto INPUTS instead, so that one pass can give both gradients.
             Only a back end with `shares_a_pass` meets this.
+        scale: multiplies the sums that do not go onto KERNELS. Only a back end with `scales` meets another than 1.
     """
 
     term: Any
@@ -76,6 +77,7 @@ class Sum:
     rooted: bool = False
     exact: bool = False
     shared: int = 0
+    scale: float = 1
 
     def apart(self) -> tuple["Sum", ...]:
         """A shared sum as one onto the kernels and one onto the inputs. Any other stays whole."""
@@ -143,7 +145,8 @@ class Pullback:
     """The gradients of Σ h(sum) over each example's positions, for the `Sum` of a `Fold`.
 
     Attributes:
-        cotangent: h′, from a sum before its root and from values that are given for each example and filter.
+        cotangent: h′, from a sum before its root and from values that are given for each example and filter,
+            or for each position too.
         term: a `Formula` of the sum's operands, with that cotangent after the third group. Its results are summed.
         counts: how many of them go onto the inputs, onto the third group and onto the kernels, in that order.
     """

@@ -36,14 +36,21 @@ TOTAL = Fold((0.0,), lambda d, _: (d,), _add, _add)
 
 def _merge_weighted(rate: jax.Array, a: State, b: State) -> State:
     second = _beats(b[0], a[0])
-    (least, total, moment), (other, other_total, other_moment) = _chosen(second, a, b), _chosen(second, b, a)
+    (least, *own), (other, total, moment, *square) = _chosen(second, a, b), _chosen(second, b, a)
     far = other == jnp.inf
     excess = jnp.where(far, 0, other - least)
     weight = jnp.where(far, 0, jnp.exp(excess * -rate))
-    return least, total + weight * other_total, moment + weight * (other_moment + excess * other_total)
+    moved = [weight * total, weight * (moment + excess * total)]
+    moved += [weight * a + weight * excess * (2 * moment + excess * total) for a in square]
+    return least, *map(jnp.add, own, moved)
 
 
-# The least distance m, Σ w and Σ w·(d − m), with w = exp(−rate·(d − m)).
-WEIGHTED = Fold(
-    (jnp.inf, 0.0, 0.0), lambda d, _: (d, jnp.ones_like(d), jnp.zeros_like(d)), _merge_weighted, _merge_weighted
-)
+def _weighted(moments: int) -> Fold:
+    def lift(d: jax.Array, _: jax.Array) -> State:
+        return d, jnp.ones_like(d), *[jnp.zeros_like(d)] * moments
+
+    return Fold((jnp.inf, 0.0, *[0.0] * moments), lift, _merge_weighted, _merge_weighted)
+
+
+# The least distance m, Σ w and Σ w·(d − m), with w = exp(−rate·(d − m)); and those with Σ w·(d − m)².
+WEIGHTED, WEIGHTED_SQUARES = _weighted(1), _weighted(2)

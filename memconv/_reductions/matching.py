@@ -2,16 +2,15 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from memconv._reductions import ragged, reductions
 from memconv._reductions.distances import Distance, by_channel, channels_as_groups
 from memconv._reductions.search import Search
+from memconv._reductions.totals import DistanceMap
 from memconv._sharding import over_batch
 from memconv._window import Padding, Window
 
@@ -75,9 +74,4 @@ def _unreduced(layer: Matching, x: jax.Array, filters: jax.Array) -> jax.Array:
     distance, window = layer.distance, layer.window
     if not distance.normalize:
         return distance(window, x, filters, layer.dtype)
-    counts = jnp.zeros_like(x, jnp.int32, x.shape[:1])
-    blocks = distance.in_blocks(
-        lambda d, *_: d.astype(layer.dtype), window.after_padding(), window.pad(x), filters, counts
-    )
-    y = lax.collapse(blocks, 1, 3)[:, : math.prod(window.output_shape)]
-    return y.reshape(len(x), *window.output_shape, filters.shape[-1])
+    return DistanceMap(distance, window.after_padding(), dtype=layer.dtype)(window.pad(x), filters)

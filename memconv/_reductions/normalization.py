@@ -16,7 +16,9 @@ from jax import lax
 
 from memconv._contraction.backend import Backend
 from memconv._contraction.convolve import Convolution
-from memconv._contraction.sums import summing_dtype
+from memconv._contraction.primitive import traced
+from memconv._contraction.shortcut import computed
+from memconv._contraction.sums import Operands, summing_dtype
 from memconv._window import Window
 
 Statistics = tuple[jax.Array, jax.Array, jax.Array]
@@ -73,15 +75,55 @@ def _projected(change: jax.Array, z: jax.Array, statistics: Statistics, *means: 
 
 def window_statistics(x: jax.Array, window: Window, backend: Backend) -> Statistics:
     """What `standardized` takes, as `(N, *positions, C)`, for an `x` that is padded already. It copies no window."""
-    window, dtype = dataclasses.replace(window, groups=x.shape[-1]), summing_dtype(x)
-    unused = jnp.zeros((*window.shape, 1, x.shape[-1]), dtype)
+    first, scale, mean = _of_windows(x, _Windows(dataclasses.replace(window, groups=x.shape[-1]), backend))
+    return lax.stop_gradient(first), scale, mean
 
-    def over_window(combine: Any, term: Callable[..., jax.Array], *values: jax.Array) -> jax.Array:
-        layer = Convolution(lambda x, _, *values: term(x, *values), window, backend, dtype, combine)
-        return layer(x if combine == "sum" else lax.stop_gradient(x), unused, outputs=values)
 
-    first = x[:, *(slice(0, (n - 1) * s + 1, s) for n, s in zip(window.output_shape, window.strides, strict=True))]
-    return _statistics(lax.stop_gradient(first).astype(dtype), over_window, window.taps)
+@dataclasses.dataclass(frozen=True)
+class _Windows:
+    """Each channel's windows."""
+
+    window: Window
+    backend: Backend
+
+    def _layer(self, x: jax.Array, combine: Any, term: Callable[..., jax.Array]) -> tuple[Convolution, jax.Array]:
+        """That layer, and a kernel that it does not use."""
+        dtype = summing_dtype(x)
+        layer = Convolution(lambda x, _, *values: term(x, *values), self.window, self.backend, dtype, combine)
+        return layer, jnp.zeros((*self.window.shape, 1, x.shape[-1]), dtype)
+
+    def combined(self, x: jax.Array, combine: str, term: Callable[..., jax.Array], *values: jax.Array) -> jax.Array:
+        layer, unused = self._layer(x, combine, term)
+        return layer(x, unused, outputs=values)
+
+    def pass_by_pass(self, x: jax.Array) -> list[jax.Array]:
+        axes = zip(self.window.output_shape, self.window.strides, strict=True)
+        first = x[:, *(slice(0, (n - 1) * s + 1, s) for n, s in axes)].astype(summing_dtype(x))
+        return list(_statistics(first, functools.partial(self.combined, x), self.window.taps))
+
+    def in_one_kernel(self, platform: str, backend: Backend, x: jax.Array) -> Sequence[jax.Array] | None:
+        layer, unused = self._layer(x, "sum", lambda x: jnp.square(standardized(x, x, x, x)))
+        operands = Operands((x,), (unused,))
+        return backend.special("over_windows", platform, *traced(layer.job(operands), operands), _statistics, 3)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _of_windows(x: jax.Array, windows: _Windows) -> Sequence[jax.Array]:
+    like = jax.typeof(x).update(shape=(len(x), *windows.window.output_shape, x.shape[-1]), dtype=summing_dtype(x))
+    return computed(windows.pass_by_pass, windows.in_one_kernel, windows.backend, [like] * 3, x)
+
+
+@_of_windows.defjvp
+def _of_windows_jvp(windows: _Windows, primals: Any, tangents: Any) -> Any:
+    """Each window's shift is held still."""
+    first, scale, mean = statistics = window_statistics(primals[0], windows.window, windows.backend)
+
+    def change_of_mean(term: Callable[..., jax.Array]) -> jax.Array:
+        change = jax.jvp(lambda x: windows.combined(x, "sum", term, *statistics), primals, tangents)[1]
+        return change / windows.window.taps
+
+    along = change_of_mean(lambda *args: jnp.square(standardized(*args))) / 2
+    return list(statistics), [jnp.zeros_like(first), -scale * along, change_of_mean(standardized) - mean * along]
 
 
 def through_normalization(slopes: Slopes, first: jax.Array, over_window: Callable[..., jax.Array], taps: int) -> Slopes:

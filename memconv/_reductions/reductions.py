@@ -6,6 +6,7 @@ has the distance +inf, the position −1 and a gradient of 0.
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -32,10 +33,6 @@ def _or_infinity(values: jax.Array, counts: jax.Array) -> jax.Array:
     return jnp.where(counts[:, None] > 0, values, jnp.inf)
 
 
-def _itself(d: jax.Array) -> list[jax.Array]:
-    return [d]
-
-
 def _weighted(d: jax.Array, least: jax.Array, rate: jax.Array) -> list[jax.Array]:
     finite = (d != jnp.inf) & (least != jnp.inf)
     excess = jnp.where(finite, d - least, 0)
@@ -43,6 +40,12 @@ def _weighted(d: jax.Array, least: jax.Array, rate: jax.Array) -> list[jax.Array
     excess -= jax.lax.stop_gradient(jnp.minimum(excess, 0))
     weight = jnp.where(finite, jnp.exp(excess * -rate), 0)
     return [weight, weight * excess]
+
+
+def _gradient_of_rate(totals: Totals, args: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> jax.Array:
+    x, filters, counts, _, rate = args
+    *_, moment, square = totals.distance.fold(folds.WEIGHTED_SQUARES, totals.window, x, filters, counts, rate[0, 0])
+    return -(cotangents[0] * moment + cotangents[1] * square)
 
 
 def _finite(x: jax.Array) -> jax.Array:
@@ -53,7 +56,7 @@ def _finite(x: jax.Array) -> jax.Array:
 
 def mean(distance: Distance, window: Window, x: jax.Array, filters: jax.Array, counts: jax.Array) -> jax.Array:
     values = distance.fold(folds.TOTAL, window, x, filters, counts)
-    (totals,) = Totals(distance, window, _itself).with_derivative(values, x, filters, counts)
+    (totals,) = Totals(distance, window).with_derivative(values, x, filters, counts)
     positions = jnp.maximum(counts[:, None], 1).astype(totals.dtype) * math.prod(window.output_shape[1:])
     return _or_infinity(totals / positions, counts)
 
@@ -67,7 +70,8 @@ def softmin(
     rate = 1 / jnp.where(temperature < tiny, tiny, temperature)
     least, *sums = distance.fold(folds.WEIGHTED, window, x, filters, counts, rate)
     each = least, jnp.broadcast_to(rate, least.shape)
-    total, moment = Totals(distance, window, _weighted, _finite).with_derivative(sums, x, filters, counts, *each)
+    totals = Totals(distance, window, _weighted, _finite, _gradient_of_rate)
+    total, moment = totals.with_derivative(sums, x, filters, counts, *each)
     return least + moment / jnp.where(least == jnp.inf, 1, total)
 
 

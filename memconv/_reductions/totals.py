@@ -1,4 +1,4 @@
-"""The derivatives of sums over positions. They compute the distances again: in one kernel, or else block by block."""
+"""Sums over positions, and the whole map. Their derivatives compute the distances again, in a kernel or by blocks."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from memconv._contraction.backend import Backend
 from memconv._contraction.formula import Formula
 from memconv._contraction.primitive import traced
-from memconv._contraction.shortcut import with_derivative
+from memconv._contraction.shortcut import computed, with_derivative
 from memconv._contraction.simplify import factored
 from memconv._contraction.sums import Operands, Pullback, Sum
 from memconv._reductions.distances import Distance
@@ -20,6 +20,10 @@ from memconv._sharding import varying_alike
 from memconv._window import Window
 
 Arrays = Sequence[jax.Array]
+
+
+def _itself(d: jax.Array) -> Arrays:
+    return [d]
 
 
 def kernel_gradients(
@@ -43,7 +47,7 @@ def kernel_gradients(
     wide, statistics = job.dtypes[0], len(operands.outputs)
     term, scales = factored(Formula.of(gradients, [[wide], [wide], [wide] * (statistics + 1)]))
     pullback = Pullback(cotangent, term, (int(moving[0]), max(statistics - 1, 0) * moving[0], int(moving[1])))
-    sums = backend.special(name, platform, job, pullback, operands, *more)
+    sums = backend.special(name, platform, job, operands, pullback, *more)
     return sums and [a * scale for a, scale in zip(sums, scales, strict=True)]
 
 
@@ -51,13 +55,15 @@ def kernel_gradients(
 class Totals:
     """The sum of each of `summands(distance, *each)` over the first `counts` rows of positions of `prepared(x)`.
 
-    `summands` is elementwise, and `each` are `(N, F)`.
+    `summands` is elementwise, and `each` are `(N, F)`. `last_gradient(self, arguments, cotangents)` is that of
+    the last of `each`.
     """
 
     distance: Distance
     window: Window
-    summands: Callable[..., Arrays]
+    summands: Callable[..., Arrays] = _itself
     prepared: Callable[[jax.Array], jax.Array] = jnp.asarray
+    last_gradient: Callable[["Totals", Arrays, Arrays], jax.Array] | None = None
 
     def with_derivative(
         self, values: Arrays, x: jax.Array, filters: jax.Array, counts: jax.Array, *each: jax.Array
@@ -66,7 +72,7 @@ class Totals:
         args = varying_alike([x, filters, counts, *each])
         if self.distance.plain:
             return self._in_blocks(*args)
-        return with_derivative(self._in_blocks, self._in_one_kernel, self.distance.backend, values, *args)
+        return with_derivative(self._in_blocks, self._by_kernels, self.distance.backend, values, *args)
 
     def _in_blocks(self, x: jax.Array, filters: jax.Array, counts: jax.Array, *each: jax.Array) -> Arrays:
         def block(d: jax.Array, valid: jax.Array, each: Arrays) -> Arrays:
@@ -74,12 +80,20 @@ class Totals:
 
         return [a.sum(1) for a in self.distance.in_blocks(block, self.window, self.prepared(x), filters, counts, each)]
 
+    def _by_kernels(
+        self, platform: str, backend: Backend, args: Arrays, moving: Sequence[bool], cotangents: Arrays
+    ) -> Arrays | None:
+        if any(moving[2:-1] if self.last_gradient else moving[2:]):
+            return None
+        gradients = self._in_one_kernel(platform, backend, args, moving, cotangents) if any(moving[:2]) else []
+        if gradients is None or not (self.last_gradient and moving[-1]):
+            return gradients
+        return [*gradients, self.last_gradient(self, args, cotangents)]
+
     def _in_one_kernel(
         self, platform: str, backend: Backend, args: Arrays, moving: Sequence[bool], cotangents: Arrays
     ) -> Arrays | None:
         x, filters, counts, *each = args
-        if any(moving[2:]):
-            return None
 
         def arrange(x: jax.Array) -> tuple[tuple[jax.Array, ...], tuple]:
             job, operands = self.distance.job(self.window, self.prepared(x), filters)
@@ -103,3 +117,29 @@ class Totals:
             return None
         dx = pull_statistics((sums[0].astype(x.dtype), *sums[1 : max(len(operands.outputs), 1)]))[0] if moving[0] else x
         return list(itertools.compress([dx, sums[-1].astype(filters.dtype)], moving))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DistanceMap(Totals):
+    """The distance at every position, as `(N, *positions, F)` in `dtype`, with no sum over them."""
+
+    dtype: jnp.dtype
+
+    def __call__(self, x: jax.Array, filters: jax.Array) -> jax.Array:
+        args = varying_alike([x, filters, jnp.full_like(x, self.window.output_shape[0], jnp.int32, x.shape[:1])])
+        if self.distance.plain:
+            return self._in_blocks(*args)[0]
+        like = jax.typeof(args[0]).update(
+            shape=(len(x), *self.window.output_shape, filters.shape[-1]), dtype=self.dtype
+        )
+        values = computed(self._in_blocks, self._values, self.distance.backend, [like], *jax.lax.stop_gradient(args))
+        return self.with_derivative(values, *args)[0]
+
+    def _in_blocks(self, x: jax.Array, filters: jax.Array, counts: jax.Array, *_: jax.Array) -> Arrays:
+        blocks = self.distance.in_blocks(lambda d, *_: d.astype(self.dtype), self.window, x, filters, counts)
+        y = jax.lax.collapse(blocks, 1, 3)[:, : math.prod(self.window.output_shape)]
+        return [y.reshape(len(x), *self.window.output_shape, filters.shape[-1])]
+
+    def _values(self, platform: str, backend: Backend, x: jax.Array, filters: jax.Array, _: jax.Array) -> Arrays | None:
+        job, operands = traced(*self.distance.job(self.window, x, filters))
+        return backend.special("unfolded", platform, dataclasses.replace(job, dtypes=(self.dtype,)), operands)

@@ -21,7 +21,7 @@ from memconv.memory._schedule import Looping, Schedule, Segment
 _MOST_CUTS, _MOST_LABELS, _BODY_SCHEDULES = 200, 128, 5
 _PRICE_OF_EXCESS, _NEAR = 1e5, 1.15
 _OPAQUE = {"cond", "custom_vjp_call"}
-_HEAVY = {*CONTRACTIONS, *_OPAQUE, "scan", "shard_map", "while"}
+_HEAVY = {*CONTRACTIONS, *_OPAQUE, "scan", "shard_map", "shortcut", "while"}
 
 
 class _Edge(NamedTuple):

@@ -49,7 +49,7 @@ def flops(equation: JaxprEqn) -> int:
         positions = _shape(operands[0])[0] * math.prod(job.window.output_shape)
         operations = sum(bool(op.args) for op in with_formula(job, counts).term.ops) + 1
         return positions * _size(operands[counts[0]]) * operations
-    if name == "reduction_derivative":
+    if name == "shortcut":
         return total_flops(jax.make_jaxpr(parameters["fn"])(*(variable.aval for variable in equation.invars)).jaxpr)
     if inner := [total_flops(jaxpr) for jaxpr in jaxprs_in_params(parameters) if "scatter" not in name]:
         return (max(inner) if name == "cond" else sum(inner)) * parameters.get("length", 1)

@@ -16,7 +16,17 @@ from memconv.memory._steepness import all_axes
 # Statistics, such as a normalisation's variances, are small beside the activations and sensitive to rounding.
 _STATISTIC_RATIO, _STATISTIC_SIZE = 64, 2**16
 _MOST_REPEATED = 40
-_NEVER_REPEATED = {"cond", "ffi_call", "optimization_barrier", "pallas_call", "pure_callback", "scan", "sort", "while"}
+_NEVER_REPEATED = {
+    "cond",
+    "ffi_call",
+    "optimization_barrier",
+    "pallas_call",
+    "pure_callback",
+    "scan",
+    "shortcut",
+    "sort",
+    "while",
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from memconv._reductions import distances, reductions
 def tiny_limits(monkeypatch):
     for module, limits in {
         xla: {"_FUSED_BLOCK": 64, "_CPU_BLOCK": 64, "_STEP_TERMS": 3, "_FEW_TERMS": 0},
-        pallas: {"_SMALLEST_COPY": 24, "_LARGEST_ARRAY": 48},
+        pallas: {"_LARGEST_ARRAY": 48},
         reductions: {"_BLOCK": 16},
         distances: {"_BLOCK": 40},
     }.items():
@@ -38,6 +38,13 @@ def check_similarity(seed, implementation="xla", **changes):
 @pytest.mark.parametrize("seed", seeds(2))
 def test_blocks_of_kernels(kernels, tiny_limits, seed):
     check_similarity(3 * seed + 402, "pallas")
+
+
+def test_a_reduction_too_large_for_the_kernels_indices(kernels, launched, tiny_limits):
+    args = normal(np.random.default_rng(0), (2, 13, 2), (3, 2, 3))
+    fn = partial(memconv.distance_conv, reduce="mean", implementation="pallas")
+    assert_matches(fn, oracle.distance(*args, reduce="mean"), *args)
+    assert not launched & {"fold_positions", "pull_back"}
 
 
 @pytest.mark.parametrize("seed", seeds(4))

@@ -75,7 +75,13 @@ def test_wide_layers_take_all_gradients_in_one_kernel(kernels, launched, name, x
             (5, 21, 2),
             (6, 2, 3),
             {"reduce": "min", "normalize": True},
-            {"sum_onto_outputs", "fold_positions", "scatter_at"},
+            {"over_windows", "fold_positions", "scatter_at"},
+        ),
+        (
+            (2, 14, 5),
+            (4, 5, 3),
+            {"normalize": True, "strides": 2},
+            {"over_windows", "sum_onto_outputs", "pull_back", "sum_onto_inputs"},
         ),
         ((1, 150, 1), (5, 1, 3), {"reduce": "mean", "metric": "l1"}, {"fold_positions", "pull_back"}),
         (

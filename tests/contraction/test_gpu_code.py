@@ -150,6 +150,12 @@ DISTANCES = [(128, 1000, 5), (10, 5, 200)]
             (partial(memconv.distance_conv, reduce="min", normalize=n), [(128, 1000, 1), (100, 1, 200)])
             for n in (False, True)
         ],
+        *[
+            (partial(memconv.distance_conv, reduce=r, normalize=True), [(128, 1000, 1), (100, 1, 200)])
+            for r in (None, "softmin")
+        ],
+        (lambda x, k, t: memconv.distance_conv(x, k, reduce="softmin", temperature=t), [*DISTANCES, ()]),
+        (memconv.distance_conv, [(45, 5000, 12), (50, 12, 70)]),
         (partial(memconv.similarity_conv, feature_group_count=96), [(32, 56, 56, 96), *[(3, 3, 1, 96)] * 2]),
         (partial(memconv.similarity_conv, strides=2), [(32, 224, 224, 3), *[(7, 7, 3, 64)] * 2]),
     ],

@@ -110,7 +110,15 @@ def test_layers_hold_no_gradient_ahead_of_its_time(channels, features):
 
 
 @needs_mosaic
-@pytest.mark.parametrize("batch", [32, 33])
-def test_a_stem_holds_little_more_than_its_output_and_one_input(batch):
-    fn, shapes = partial(memconv.similarity_conv, strides=2), [(batch, 224, 224, 3), *[(7, 7, 3, 64)] * 2]
-    assert temporaries(fn, *shapes, target="h100") <= 4 * batch * (112 * 112 * 64 + 1.2 * 224 * 224 * 3)
+@pytest.mark.parametrize(
+    ("fn", "x_shape", "shapes"),
+    [
+        (partial(memconv.similarity_conv, strides=2), (32, 224, 224, 3), [(7, 7, 3, 64)] * 2),
+        (partial(memconv.adder_conv, strides=2), (31, 224, 224, 3), [(7, 7, 3, 64)]),
+        (partial(memconv.similarity_conv, strides=2, feature_group_count=144), (29, 56, 56, 144), [(5, 5, 1, 144)] * 2),
+        (partial(memconv.distance_conv, normalize=True), (128, 1000, 1), [(100, 1, 200)]),
+    ],
+)
+def test_a_thin_layer_holds_little_but_its_output(fn, x_shape, shapes):
+    output = jax.eval_shape(fn, *shaped(x_shape, *shapes))
+    assert temporaries(fn, x_shape, *shapes, target="h100") <= 4 * output.size + 4 * MB

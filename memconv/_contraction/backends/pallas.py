@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from memconv._contraction.backends import xla
 from memconv._contraction.blocks import in_blocks
 from memconv._contraction.formula import Formula
 from memconv._contraction.rewrites import REWRITES
@@ -47,10 +48,11 @@ def why_not(term: Formula) -> str | None:
 class Kernels:
     card: Card
     interpret: Any
+    scales = True
 
     def shares_a_pass(self, job: Sum, operands: Operands) -> bool:
         """Whether one kernel should take all the gradients of a shared sum."""
-        if job.window.mode != "constant" or max(a.size for a in operands.flat) > _LARGEST_ARRAY:
+        if job.window.mode != "constant" or not _can_index(*operands.flat):
             return False
         if _scatters(job, operands):
             return True
@@ -69,10 +71,10 @@ class Kernels:
     def _run_block(self, job: Sum, operands: Operands) -> Sequence[jax.Array]:
         from pallas_kernels import both_sums, kernel_sums, position_sums, scattering
 
-        dtypes, count = (jnp.float32,) if job.rooted else job.dtypes, len(job.dtypes)
+        count = len(job.dtypes)
         with self._tracing():
             if job.onto == OUTPUTS:
-                return job.finished(position_sums.sum_onto_outputs(self._work(job), *operands, dtypes))
+                return position_sums.sum_onto_outputs(self._work(job), *operands, job.dtypes)
             if _scatters(job, operands):  # That kernel takes the inputs' values first.
                 first = job.shared or count
                 term = job.term.computing(job.term.results[-first:] + job.term.results[:-first])
@@ -83,7 +85,7 @@ class Kernels:
             if job.shared:
                 return job.finished(both_sums.sum_onto_both(self._work(job), *operands, count - 1))
             launch = position_sums.sum_onto_inputs if job.onto == INPUTS else kernel_sums.sum_onto_kernels
-            return launch(self._work(job), *operands, dtypes)
+            return launch(self._work(job), *operands, job.dtypes)
 
     def fold(self, fold: Fold, job: Sum, operands: Operands, valid: jax.Array, rate: jax.Array) -> State:
         from pallas_kernels import folding
@@ -97,9 +99,33 @@ class Kernels:
                 append = self._native(Formula.of(appended, dtypes))
                 return tuple(folding.fold_positions(self._work(job), *operands, valid, rate, fold.start, append))
 
+        if not _can_index(*operands.flat):
+            return xla.Xla(fuses=True).fold(fold, job, operands, valid, rate)
         return fold.reduce(rate, self._call(states, operands, valid, rate), 1)
 
-    def pull_back(self, job: Sum, pullback: Pullback, operands: Operands, valid: jax.Array, each: State) -> Any:
+    def unfolded(self, job: Sum, operands: Operands) -> Any:
+        """The results that a fold would reduce."""
+        from pallas_kernels import position_sums
+
+        def results(operands: Operands) -> list[jax.Array]:
+            with self._tracing():
+                return position_sums.sum_onto_outputs(self._work(job), *operands[:2], (), job.dtypes, operands.outputs)
+
+        result = jax.ShapeDtypeStruct(job.shape(operands), *job.dtypes)
+        return self._call(results, operands) if _can_index(result, *operands.flat) else None
+
+    def over_windows(self, job: Sum, operands: Operands, recipe: Any, count: int) -> Any:
+        """See `window_statistics.over_windows`. The term of `job` stands for the longest of the recipe's."""
+        from pallas_kernels import window_statistics
+
+        def results(x: jax.Array) -> list[jax.Array]:
+            with self._tracing():
+                return window_statistics.over_windows(self._work(job), x, recipe, count)
+
+        return self._call(results, *operands.inputs) if _can_index(*operands.inputs) else None
+
+    def pull_back(self, job: Sum, operands: Operands, pullback: Pullback, valid: jax.Array, each: State) -> Any:
+        """The gradients over each example's `valid` positions. `each` are the further arguments of the cotangent."""
         from pallas_kernels import scattering
 
         def gradients(operands: Operands, valid: jax.Array, each: State) -> list[jax.Array]:
@@ -109,11 +135,12 @@ class Kernels:
                 cotangent = self._native(Formula.of(lambda values: [pullback.cotangent(*values)], [dtypes]))
                 return scattering.pull_back(*works, *operands, valid, cotangent, each, pullback.counts)
 
-        return self._call(gradients, operands, valid, each)
+        return self._call(gradients, operands, valid, each) if _can_index(*operands.flat, *each) else None
 
     def pull_back_at(
-        self, job: Sum, pullback: Pullback, operands: Operands, starts: jax.Array, each: State, wrap: Any
+        self, job: Sum, operands: Operands, pullback: Pullback, starts: jax.Array, each: State, wrap: Any
     ) -> Any:
+        """The gradients over one window of each example and filter: see `scattering.scatter_at`."""
         from pallas_kernels import scattering
 
         def gradients(x: jax.Array, kernel: jax.Array, starts: jax.Array, each: State) -> list[jax.Array]:
@@ -121,9 +148,7 @@ class Kernels:
                 work = self._work(dataclasses.replace(job, term=pullback.term))
                 return scattering.scatter_at(work, x, kernel, starts, pullback.cotangent(*each), wrap)
 
-        return (
-            self._call(gradients, *operands.flat, starts, each) if operands.inputs[0].size <= _LARGEST_ARRAY else None
-        )
+        return self._call(gradients, *operands.flat, starts, each) if _can_index(*operands.flat) else None
 
     def _native(self, formula: Formula) -> Formula:
         return formula.rewritten(_NATIVE.keys() - self.card.stand_ins.keys(), {**REWRITES, **self.card.stand_ins})
@@ -136,7 +161,17 @@ class Kernels:
         term = term.unfused if job.exact else term
         instructions = sum(_NATIVE.get(op.name, 0) for op in term.ops if len(op.groups) > 1 or op.groups == {INPUTS})
         geometry = Geometry(w.shape, w.input_shape, w.output_shape, w.strides, w.dilation, w.low_pads, w.groups)
-        return Work(term, max(instructions, 1), geometry, self.card, self.interpret, job.combine, approximate)
+        return Work(
+            term,
+            max(instructions, 1),
+            geometry,
+            self.card,
+            self.interpret,
+            job.combine,
+            approximate,
+            job.scale,
+            job.rooted,
+        )
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -148,6 +183,10 @@ class Kernels:
             return fn(*args)
         # The interpreter has side effects, which jax.checkpoint and shard_map refuse. A callback keeps them to itself.
         return jax.pure_callback(jitted := jax.jit(fn), jitted.eval_shape(*args), *args)
+
+
+def _can_index(*arrays: Any) -> bool:
+    return max(a.size for a in arrays) <= _LARGEST_ARRAY
 
 
 def _scatters(job: Sum, operands: Operands) -> bool:

@@ -95,7 +95,7 @@ def fold(fold: Fold, job: Sum, operands: Operands, valid: jax.Array, rate: jax.A
     return fold.reduce(rate, tuple(a.reshape(len(valid), operands.kernels[0].shape[-1], -1) for a in states), 2)
 
 
-def pull_back(job: Sum, pullback: Pullback, operands: Operands, valid: jax.Array, each: State) -> State | None:
+def pull_back(job: Sum, operands: Operands, pullback: Pullback, valid: jax.Array, each: State) -> State | None:
     if operands.outputs or not (plan := planned_pullback(_problem(job, operands, True), *_machine(operands))):
         return None
     wide = summing_dtype(operands)
@@ -109,7 +109,7 @@ def pull_back(job: Sum, pullback: Pullback, operands: Operands, valid: jax.Array
 
 
 def pull_back_at(
-    job: Sum, pullback: Pullback, operands: Operands, starts: jax.Array, each: State, wrap: Any
+    job: Sum, operands: Operands, pullback: Pullback, starts: jax.Array, each: State, wrap: Any
 ) -> State | None:
     if wrap or operands.inputs[0].size > np.iinfo(np.int32).max:
         return None
