@@ -83,10 +83,12 @@ def _interpreted(ref: Ref, places: Places, shift: int = 0) -> Any:
 def read(work: Work, ref: Ref, places: Places, depth: int = 1) -> list[jax.Array]:
     """The flat `ref` at `places`, and at the `depth − 1` elements after them. Floats come as float32.
 
-    `depth` is 1, 2 or 4, and divides each index.
+    `depth` is 1, 2 or 4, and divides each index. A `ref` of None holds ones, and so tells which places exist.
     """
     exists, parts = places.arrays()
-    if work.interpret:
+    if ref is None:
+        found = [jnp.where(exists, 1.0, 0.0)] * depth
+    elif work.interpret:
         found = [jnp.where(exists, _interpreted(ref, places, i).get(mode="fill"), 0) for i in range(depth)]
     else:
         result = plgpu.ShapeDtypeStruct(places.shape, ref.dtype, places.layout)

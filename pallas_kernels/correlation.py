@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import addressing, places, skeleton, tiles
-from pallas_kernels.geometry import Shape, digits, fitted, pitches, weighted
+from pallas_kernels.geometry import Shape, digits, fitted, flattened, pitches, weighted
 from pallas_kernels.places import Places
 from pallas_kernels.skeleton import Ref
 from pallas_kernels.work import Arrays, Work
@@ -125,7 +125,7 @@ class Correlation:
 
     def walked(self, moving: Arrays, kernels: Arrays, still: Arrays = ()) -> Walked:
         table = jnp.asarray(self._table()) if self.lines > 1 else None
-        return Walked(table, [a.ravel() for a in moving], [a.ravel() for a in still], list(map(self.by_row, kernels)))
+        return Walked(table, flattened(moving), flattened(still), list(map(self.by_row, kernels)))
 
     def place(self, row_tile: jax.Array, group: jax.Array, column_tile: jax.Array, example: Any = None) -> Place:
         (height, width), extent = self.tile.shape, self.taps.extent
@@ -250,7 +250,7 @@ def correlate(
             addressing.write(work, ref, plan.here(place, phase), jnp.sqrt(total) if work.rooted else total * work.scale)
 
     firsts = jnp.asarray(first_lines, jnp.int32) if plan.phases > 1 else None
-    operands = [plan.walked(moving, kernels, still), firsts, [a.ravel() for a in fixed]]
+    operands = [plan.walked(moving, kernels, still), firsts, flattened(fixed)]
     grid = (plan.row_tiles, plan.phases, plan.groups, plan.column_tiles)
     shape = (len(moving[0]), *taps.result_shape, plan.groups * plan.columns)
     results = [jax.ShapeDtypeStruct((math.prod(shape),), dtype) for dtype in dtypes]

@@ -54,6 +54,11 @@ def weighted(values: Sequence[Any], steps: Sequence[int]) -> Any:
     return functools.reduce(operator.add, (value * step for value, step in zip(values, steps, strict=True)))
 
 
+def flattened(arrays: Sequence[Any]) -> list[Any]:
+    """None, which stands for an array of ones, stays."""
+    return jax.tree.map(jnp.ravel, list(arrays))
+
+
 def fitted(a: jax.Array, shape: Sequence[int], low: Sequence[int] | None = None) -> jax.Array:
     """`a`, moved up by `low`, then filled with zeros or cropped to `shape`."""
     widths = [(lo, want - have - lo, 0) for lo, want, have in zip(low or [0] * a.ndim, shape, a.shape, strict=True)]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import addressing, places, skeleton, tiles
-from pallas_kernels.geometry import digits, pitches, weighted
+from pallas_kernels.geometry import digits, flattened, pitches, weighted
 from pallas_kernels.places import Places
 from pallas_kernels.skeleton import Ref
 from pallas_kernels.work import Arrays, Work
@@ -91,7 +91,7 @@ def sum_onto_kernels(work: Work, inputs: Arrays, kernels: Arrays, outputs: Array
         for ref, total in zip(results_gmem, sums, strict=True):
             addressing.write(work, ref, here.moved(share * kernels[0].size), total)
 
-    operands = [[a.ravel() for a in group] for group in (inputs, kernels, outputs)]
+    operands = list(map(flattened, (inputs, kernels, outputs)))
     results = [jax.ShapeDtypeStruct((shares * kernels[0].size,), jnp.float32) for _ in dtypes]
     totals = skeleton.launch("sum_onto_kernels", work, body, (shares, *grid), operands, results)
     return [a.reshape(shares, *kernels[0].shape).sum(0).astype(dtype) for a, dtype in zip(totals, dtypes, strict=True)]

@@ -15,7 +15,7 @@ from jax import lax
 
 from pallas_kernels import addressing, places, skeleton, tiles
 from pallas_kernels.correlation import Correlation, Place, Walked
-from pallas_kernels.geometry import digits, pitches, weighted
+from pallas_kernels.geometry import digits, flattened, pitches, weighted
 from pallas_kernels.places import Places
 from pallas_kernels.position_sums import forward_plan
 from pallas_kernels.skeleton import Ref
@@ -38,7 +38,7 @@ def scatter(work: Work, inputs: Arrays, kernels: Arrays, outputs: Arrays, counts
         return [addressing.read(work, ref, plan.here(place))[0] for ref in refs], []
 
     operands = inputs, kernels, ()
-    return _scattered("scatter", work.term, plan, operands, cotangents, [a.ravel() for a in outputs], counts)
+    return _scattered("scatter", work.term, plan, operands, cotangents, flattened(outputs), counts)
 
 
 def pull_back(
@@ -71,7 +71,7 @@ def pull_back(
         values = [at.spread(addressing.read(work, ref, at)[0]) for ref, at in zip(each_gmem, sources, strict=True)]
         return cotangent([plan.sums(walked, place), *values]), [*place.real, place.rows < valid_gmem[example]]
 
-    more = [valid, [a.ravel() for a in each]]
+    more = [valid, flattened(each)]
     return _scattered("pull_back", gradients.term, plan, (inputs, kernels, statistics), cotangents, more, counts)
 
 

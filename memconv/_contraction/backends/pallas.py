@@ -72,6 +72,9 @@ class Kernels:
         from pallas_kernels import both_sums, kernel_sums, position_sums, scattering
 
         count = len(job.dtypes)
+        if job.window.has_zeros and (not job.shared or _scatters(job, operands)):
+            # The ones that mark the inside of the input: where no padding is written, a kernel knows that by itself.
+            operands = operands._replace(inputs=tuple(None if a.dtype == jnp.int8 else a for a in operands.inputs))
         with self._tracing():
             if job.onto == OUTPUTS:
                 return position_sums.sum_onto_outputs(self._work(job), *operands, job.dtypes)
