@@ -35,7 +35,8 @@ def _entries(array: Any) -> list[Any]:
 
 
 def _values(array: Any) -> list[Any]:
-    return [entry for entry, *_ in _entries(array)]
+    """The same without the indices, which take long to trace."""
+    return [vector.extract(a, [], [i]) for a in array.registers.flat for i in range(a.type.shape[0])]
 
 
 def _address(ref: Any, offsets: Sequence[Any]) -> Any:

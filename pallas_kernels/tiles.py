@@ -16,6 +16,9 @@ _STEP, _TURN, _TURN_LOADS = 400, 1300, 64
 # Roughly what a term costs, a load, each cache line that a warp's load touches, and the wait that one warp alone
 # cannot hide, in issue slots.
 _TERM, _LOAD, _CACHE_LINE, _LATENCY = 3, 3, 2, 100
+# A row's address and its check, which a depthwise layer needs for every term. Such a layer waits for memory, and so
+# has small tiles, of which many run at once.
+_ADDRESS, _DEPTHWISE_ENTRIES = 6, 16
 # The elements that reach a multiprocessor from the L2 cache in one issue slot.
 _ELEMENTS_A_SLOT = 8
 
@@ -108,6 +111,7 @@ def _fits(tile: Tile, needs: Needs, depth: int = 1) -> bool:
     loaded += needs.column_loads * tile.thread_columns
     roomy = entries * needs.resident <= _RESIDENT_REGISTERS and loaded <= _LOADED_REGISTERS
     roomy &= entries * needs.resident + loaded + tile.thread_rows * _ROW_REGISTERS <= _ALL_REGISTERS
+    roomy &= entries <= _DEPTHWISE_ENTRIES or not needs.depthwise
     work = entries * needs.instructions
     return entries * depth == 1 or (roomy and work <= max(_STEP, 4 * needs.instructions) and depth * work <= _TURN)
 
@@ -131,7 +135,7 @@ def choose(card: Card, blocks: Callable[[Tile], int], columns: int, needs: Needs
         row_loads, column_loads = _loads(tile, needs)
         step: float = max(needs.instructions, _TERM) * entries
         step += row_loads * max(_LOAD, _CACHE_LINE * rows_a_warp * min(needs.row_pitch / 32, 1))
-        step += _LOAD * column_loads
+        step += _LOAD * column_loads + _ADDRESS * tile.thread_rows * needs.depthwise
         step += (
             needs.row_loads * height * (width if needs.depthwise else 1) + needs.column_loads * width
         ) / _ELEMENTS_A_SLOT

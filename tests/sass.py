@@ -52,7 +52,7 @@ def compiled_kernels(fn, *args, target="h100"):
             )
             kernels.append(
                 Kernel(
-                    re.search(r"sum_onto_[a-z]+|fold_positions|scatter(_at)?|pull_back", report)[0],
+                    re.search(r"sum_onto_[a-z]+|fold_positions|scatter(_at)?|pull_back|over_windows", report)[0],
                     registers,
                     spilled,
                     _innermost_loop(path.read_text()),

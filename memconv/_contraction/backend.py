@@ -65,7 +65,7 @@ class Backend:
         return results
 
     def _run(self, platform: str, chosen: Any, job: Sum, operands: Operands) -> Sequence[jax.Array]:
-        if platform != "cpu" and self.implementation != "pallas" and unrolled.suits(job, operands):
+        if platform != "cpu" and isinstance(chosen, xla.Xla) and unrolled.suits(job, operands):
             chosen = unrolled
         hoists = hasattr(chosen, "hoists") and chosen.hoists(job, operands)
         run = functools.partial(run_simplified, chosen.run, hoist=not hoists, scales=hasattr(chosen, "scales"))

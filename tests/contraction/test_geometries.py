@@ -9,6 +9,8 @@ import pytest
 from checks import assert_matches, normal, random_geometry, seeds
 
 import memconv
+from memconv._contraction.backend import Backend
+from memconv._contraction.backends import unrolled
 from pallas_kernels.cards import Card
 
 
@@ -97,6 +99,20 @@ def test_thin_layers_and_reductions(kernels, launched, x_shape, shape, options, 
     fn = partial(memconv.distance_conv, implementation="pallas", **options)
     assert_matches(fn, oracle.distance(*args, **options), *args)
     assert launched == names
+
+
+@pytest.mark.parametrize("seed", seeds(2))
+def test_depthwise_layers_on_an_accelerator_without_kernels(monkeypatch, seed):
+    run, sums = Backend.run, []
+    monkeypatch.setattr(Backend, "run", lambda self, _, *args: run(self, "other", *args))
+    monkeypatch.setattr(unrolled, "run", lambda job, operands, run=unrolled.run: sums.append(job) or run(job, operands))
+    rng, x_shape, shape, options = random_geometry(seed + 700)
+    args = normal(rng, (*x_shape[:-1], 5), *[(*shape[:-2], 1, 10)] * 2)
+    options["feature_group_count"] = 5
+    assert_matches(
+        partial(memconv.similarity_conv, implementation="xla", **options), oracle.similarity(*args, **options), *args
+    )
+    assert len(sums) == 2
 
 
 @pytest.mark.parametrize("combine", ["max", "min"])

@@ -83,6 +83,11 @@ def test_each_kernel(emulated, name, x_shape, shape, options, backward):
     assert emulated == {"fold_positions" if "reduce" in options else "sum_onto_outputs", *backward}
 
 
+def test_normalised_windows(emulated):
+    check("distance", (2, 23, 5), (4, 5, 19), {"normalize": True})
+    assert emulated == {"over_windows", "sum_onto_outputs", "pull_back", "sum_onto_inputs"}
+
+
 @pytest.mark.parametrize(("dtype", "channels"), [(jnp.bfloat16, 8), (jnp.float16, 6)])
 def test_half_precision_is_loaded_in_words(emulated, dtype, channels):
     args = [a.astype(dtype) for a in normal(np.random.default_rng(0), (2, 9, channels), (3, channels, 12))]

@@ -1,4 +1,4 @@
-"""The back end for depthwise layers on an accelerator: each term of a short window written out, which XLA fuses.
+"""Depthwise layers on an accelerator without kernels: each term of a short window written out, which XLA fuses.
 
 Such a layer is bound by memory, and its channels lie along the lanes as they arrive.
 """
