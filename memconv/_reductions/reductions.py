@@ -78,17 +78,21 @@ def softmin(
 def best(
     distance: Distance, window: Window, x: jax.Array, filters: jax.Array, counts: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The least distance and its first position. The search has no gradient; the winners are measured again."""
+    """The least distance and its first position."""
     least, position = distance.fold(folds.LEAST, window, x, filters, counts)
     position = jnp.where(least == jnp.inf, 0, position)
-
-    winners, args = _Winners(distance, window), varying_alike([x, filters, position, least])
-    (values,) = (
-        winners.measured(*args)
-        if distance.plain
-        else with_derivative(winners.measured, winners.in_one_kernel, distance.backend, [least], *args)
-    )
+    values = with_gradient(distance, window, x, filters, position, least)
     return _or_infinity(values, counts), jnp.where(counts[:, None] > 0, position, -1)
+
+
+def with_gradient(
+    distance: Distance, window: Window, x: jax.Array, filters: jax.Array, positions: jax.Array, found: jax.Array
+) -> jax.Array:
+    """`found`, the `(N, F)` distances at `positions`. A search has no gradient, so its winners are measured again."""
+    winners, args = _Winners(distance, window), varying_alike([x, filters, positions, found])
+    if distance.plain:
+        return winners.measured(*args)[0]
+    return with_derivative(winners.measured, winners.in_one_kernel, distance.backend, args[-1:], *args)[0]
 
 
 def _indices(positions: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:

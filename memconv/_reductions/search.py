@@ -10,7 +10,7 @@ from jax import lax
 from memconv._chunking import even_share, map_blocks
 from memconv._reductions import folds
 from memconv._reductions.distances import Distance
-from memconv._reductions.reductions import winning_distances
+from memconv._reductions.reductions import winning_distances, with_gradient
 from memconv._window import Window
 
 Matches = tuple[jax.Array, jax.Array]
@@ -44,23 +44,24 @@ class Search:
         lengths: jax.Array | None,
     ) -> Matches:
         """Distances and positions, as `(N, [k,] F)`. `x` is padded already, but `window` still names its padding."""
-        inner = window.after_padding()
+        inner, whole = window.after_padding(), jnp.where(jnp.isfinite(x), x, 0)
         if self.k is None:
-            found, positions = (a[:, None] for a in distance.fold(_LEAST_WHOLE, inner, x, filters, counts))
-        else:
-            sizes = jnp.zeros_like(counts)[:, None] + jnp.array([window.input_shape], jnp.int32)
-            sizes = sizes if lengths is None else jnp.minimum(lengths[:, None], sizes)
-            found, positions = self._several(distance, window, *lax.stop_gradient((x, filters)), counts, sizes)
+            found, positions = distance.fold(_LEAST_WHOLE, inner, x, filters, counts)
+            missing = found == jnp.inf
+            found = with_gradient(distance, inner, whole, filters, jnp.where(missing, 0, positions), found)
+            return jnp.where(missing, jnp.inf, found), jnp.where(missing, -1, positions)
 
-        missing, whole = found == jnp.inf, jnp.where(jnp.isfinite(x), x, 0)
+        sizes = jnp.zeros_like(counts)[:, None] + jnp.array([window.input_shape], jnp.int32)
+        sizes = sizes if lengths is None else jnp.minimum(lengths[:, None], sizes)
+        found, positions = self._several(distance, window, *lax.stop_gradient((x, filters)), counts, sizes)
+        missing = found == jnp.inf
         again = lax.map(
             lambda at: winning_distances(distance, inner, whole, filters, at),
             jnp.where(missing, 0, positions).swapaxes(0, 1),
         )
         again = jnp.where(missing, 0, again.swapaxes(0, 1))
-        found += again - lax.stop_gradient(again)  # The search has no gradient, so the matches are measured again.
-        positions = jnp.where(missing, -1, positions)
-        return (found, positions) if self.k else (found[:, 0], positions[:, 0])
+        # The search has no gradient, so the matches are measured again.
+        return found + (again - lax.stop_gradient(again)), jnp.where(missing, -1, positions)
 
     def _several(
         self, distance: Distance, window: Window, x: jax.Array, filters: jax.Array, counts: jax.Array, sizes: jax.Array

@@ -46,9 +46,14 @@ def kernel_gradients(
 
     wide, statistics = job.dtypes[0], len(operands.outputs)
     term, scales = factored(Formula.of(gradients, [[wide], [wide], [wide] * (statistics + 1)]))
-    pullback = Pullback(cotangent, term, (int(moving[0]), max(statistics - 1, 0) * moving[0], int(moving[1])))
+    # The first constant goes into the cotangent, which spares the input's gradient a pass of its own.
+    pullback = Pullback(
+        lambda *args: cotangent(*args) * scales[0],
+        term,
+        (int(moving[0]), max(statistics - 1, 0) * moving[0], int(moving[1])),
+    )
     sums = backend.special(name, platform, job, operands, pullback, *more)
-    return sums and [a * scale for a, scale in zip(sums, scales, strict=True)]
+    return sums and [a * (scale / scales[0]) for a, scale in zip(sums, scales, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)

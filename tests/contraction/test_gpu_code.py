@@ -155,6 +155,7 @@ DISTANCES = [(128, 1000, 5), (10, 5, 200)]
             for r in (None, "softmin")
         ],
         (lambda x, k, t: memconv.distance_conv(x, k, reduce="softmin", temperature=t), [*DISTANCES, ()]),
+        (lambda x, k: memconv.best_match(x, k, skip_gaps=True, normalize=True)[0], DISTANCES),
         (memconv.distance_conv, [(45, 5000, 12), (50, 12, 70)]),
         (partial(memconv.similarity_conv, feature_group_count=96), [(32, 56, 56, 96), *[(3, 3, 1, 96)] * 2]),
         (partial(memconv.similarity_conv, strides=2), [(32, 224, 224, 3), *[(7, 7, 3, 64)] * 2]),
