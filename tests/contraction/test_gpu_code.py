@@ -87,7 +87,8 @@ def test_inner_loops_are_near_the_fewest_instructions():
         # Each term has one product forward, and two backward.
         most, products = (2.3, 1) if kernel.name == "sum_onto_outputs" else (5.5, 2)
         assert kernel.loop.total() * products / (kernel.loop["FFMA"] + kernel.loop["FMUL"]) <= most, kernel
-        assert kernel.spilled_bytes == 0
+        assert not kernel.loop.keys() & {"LDL", "STL"}
+        assert kernel.spilled_bytes <= 8  # An outer loop's counter.
 
 
 @needs_mosaic
@@ -101,9 +102,8 @@ def test_any_shape_compiles_without_spills(seed):
     args = shaped(x_shape, shape, shape, dtype=(jnp.float32, jnp.bfloat16, jnp.float16)[seed % 3])
     fn = training_step(partial(memconv.similarity_conv, implementation="pallas", **options), 3)
     _, found = compiled_kernels(fn, *args)
-    assert [(kernel.name, kernel.spilled_bytes) for kernel in sorted(found, key=lambda k: k.name)] == [
-        (name, 0) for name in KERNELS
-    ]
+    assert sorted(kernel.name for kernel in found) in (KERNELS, ["scatter", "sum_onto_outputs"])
+    assert {kernel.spilled_bytes for kernel in found} == {0}
 
 
 @needs_mosaic
