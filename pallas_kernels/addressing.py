@@ -58,7 +58,7 @@ def _operands(count: int, first: int) -> tuple[str, str]:
 
 
 def _load(exists: Any, address: Any, element: Any, count: int) -> list[Any]:
-    """`count` adjacent values, or zeros. Short ones arrive packed into words."""
+    """`count` adjacent values, or zeros. Short ones arrive packed into words. Packed bfloat16 becomes float32."""
     size = utils.bitwidth(element)
     bits = min(size * count, 32)
     words, word = size * count // bits, ir.IntegerType.get_signless(max(bits, 16))
@@ -68,6 +68,9 @@ def _load(exists: Any, address: Any, element: Any, count: int) -> list[Any]:
     kinds, result = ("=&r," if bits == 32 else "=&h,") * words + "b,l", llvm.StructType.get_literal([word] * words)
     loaded = llvm.inline_asm(result if words > 1 else word, [exists, address], code, kinds)
     loaded = [llvm.extractvalue(word, loaded, [i]) for i in range(words)] if words > 1 else [loaded]
+    if isinstance(element, ir.BF16Type) and count > 1:  # A float32's upper half. A conversion would shift it twice.
+        halves = ((arith.shli(a, mgpu.c(16, word)), arith.andi(a, mgpu.c(-(2**16), word))) for a in loaded)
+        return [arith.bitcast(ir.F32Type.get(), a) for pair in halves for a in pair]
     if size == word.width:
         return [arith.bitcast(element, a) for a in loaded]
     packed = [llvm.bitcast(ir.VectorType.get([word.width // size], element), a) for a in loaded]
@@ -92,12 +95,13 @@ def read(work: Work, ref: Ref, places: Places, depth: int = 1) -> list[jax.Array
     elif work.interpret:
         found = [jnp.where(exists, _interpreted(ref, places, i).get(mode="fill"), 0) for i in range(depth)]
     else:
-        result = plgpu.ShapeDtypeStruct(places.shape, ref.dtype, places.layout)
+        count = depth * places.aligned
+        dtype = jnp.dtype(jnp.float32) if ref.dtype == jnp.bfloat16 and count > 1 else ref.dtype
+        result = plgpu.ShapeDtypeStruct(places.shape, dtype, places.layout)
 
         @plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[places.layout] * (1 + len(parts))), return_type=[result] * depth)
         def load(_: Any, source: Any, exists: Any, *parts: Any) -> list[Any]:
-            element, count = source.type.element_type, depth * places.aligned
-            accesses = _accesses(exists, parts, places.aligned)
+            element, accesses = source.type.element_type, _accesses(exists, parts, places.aligned)
             values = [a for flag, *index in accesses for a in _load(flag, _address(source, index), element, count)]
 
             def array(own: Iterator[Any]) -> Any:

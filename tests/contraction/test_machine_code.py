@@ -61,7 +61,9 @@ def emulated(monkeypatch, tmp_path):
 def check(name, x_shape, shape, options):
     args = normal(np.random.default_rng(0), x_shape, *[shape] * (1 + (name == "similarity")))
     fn = partial(getattr(memconv, f"{name}_conv"), **options)
-    assert_matches(fn, getattr(oracle, name)(*args, **options), *args, tolerance=1e-4 if options.get("normalize") else 1e-5)
+    assert_matches(
+        fn, getattr(oracle, name)(*args, **options), *args, tolerance=1e-4 if options.get("normalize") else 1e-5
+    )
 
 
 APART = {"sum_onto_inputs", "sum_onto_kernels"}
