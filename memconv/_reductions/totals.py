@@ -46,14 +46,15 @@ def kernel_gradients(
 
     wide, statistics = job.dtypes[0], len(operands.outputs)
     term, scales = factored(Formula.of(gradients, [[wide], [wide], [wide] * (statistics + 1)]))
-    # The first constant goes into the cotangent, which spares the input's gradient a pass of its own.
+    # On a GPU a product in the cotangent is cheaper than another pass over the input's gradient.
+    common = 1 if platform == "cpu" else scales[0]
     pullback = Pullback(
-        lambda *args: cotangent(*args) * scales[0],
+        lambda *args: cotangent(*args) * common,
         term,
         (int(moving[0]), max(statistics - 1, 0) * moving[0], int(moving[1])),
     )
     sums = backend.special(name, platform, job, operands, pullback, *more)
-    return sums and [a * (scale / scales[0]) for a, scale in zip(sums, scales, strict=True)]
+    return sums and [a * (scale / common) for a, scale in zip(sums, scales, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
