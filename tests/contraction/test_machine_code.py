@@ -11,7 +11,7 @@ import numpy as np
 import oracle
 import ptx
 import pytest
-from checks import assert_matches, needs_mosaic, normal, random_geometry, seeds
+from checks import assert_close, assert_matches, needs_mosaic, normal, random_geometry, seeds, value_and_gradients
 
 import memconv
 from memconv._contraction.backend import Backend
@@ -88,6 +88,16 @@ def test_each_kernel(emulated, name, x_shape, shape, options, backward):
 def test_normalised_windows(emulated):
     check("distance", (2, 23, 5), (4, 5, 19), {"normalize": True})
     assert emulated == {"over_windows", "sum_onto_outputs", "pull_back", "sum_onto_inputs"}
+
+
+@pytest.mark.parametrize("largest", [2**30, 64], ids=["whole", "with its padding written"])
+def test_a_maximum_leaves_out_the_padding(emulated, monkeypatch, largest):
+    monkeypatch.setattr("memconv._contraction.backends.pallas._LARGEST_ARRAY", largest)
+    g, x, t = normal(np.random.default_rng(0), (2, 13, 8), (2, 13, 8), (3, 8, 8))
+    fn = partial(memconv.custom_conv, jnp.add, combine="max")
+    found, want = (value_and_gradients(partial(fn, implementation=name), g, x - 9, t) for name in ("auto", "reference"))
+    jax.tree.map(assert_close, found, want)
+    assert emulated == {"sum_onto_outputs", *APART}
 
 
 @pytest.mark.parametrize(("dtype", "channels"), [(jnp.bfloat16, 8), (jnp.float16, 6)])
