@@ -86,7 +86,8 @@ class Backend:
         chosen = self._chosen(platform, job, operands)
         if not valid.size:
             return fold.empty((0, operands.kernels[0].shape[-1]), rate.dtype)
-        return chosen.fold(fold, job, operands, valid, rate)
+        arguments = fold, job, operands, valid, rate
+        return chosen.fold(*arguments) or xla.Xla(fuses=True).fold(*arguments)
 
     def special(self, name: str, platform: str, job: Sum, operands: Operands, *more: Any) -> Any:
         """The method `name` of the back end for `platform`, on the `Sum` of a `Fold`; None if it has no such method."""

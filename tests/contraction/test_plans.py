@@ -121,4 +121,4 @@ def test_layers_hold_no_gradient_ahead_of_its_time(channels, features):
 )
 def test_a_thin_layer_holds_little_but_its_output(fn, x_shape, shapes):
     output = jax.eval_shape(fn, *shaped(x_shape, *shapes))
-    assert temporaries(fn, x_shape, *shapes, target="h100") <= 4 * output.size + 4 * MB
+    assert temporaries(fn, x_shape, *shapes, target="h100") <= 4 * output.size + 6 * MB

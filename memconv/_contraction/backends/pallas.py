@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from memconv._contraction.backends import xla
 from memconv._contraction.blocks import in_blocks
 from memconv._contraction.formula import Formula
 from memconv._contraction.rewrites import REWRITES
@@ -90,7 +89,8 @@ class Kernels:
             launch = position_sums.sum_onto_inputs if job.onto == INPUTS else kernel_sums.sum_onto_kernels
             return launch(self._work(job), *operands, job.dtypes)
 
-    def fold(self, fold: Fold, job: Sum, operands: Operands, valid: jax.Array, rate: jax.Array) -> State:
+    def fold(self, fold: Fold, job: Sum, operands: Operands, valid: jax.Array, rate: jax.Array) -> State | None:
+        """None if the arrays are too large for the kernels' indices."""
         from pallas_kernels import folding
 
         def appended(rate: State, state: State, found: State) -> State:
@@ -103,7 +103,7 @@ class Kernels:
                 return tuple(folding.fold_positions(self._work(job), *operands, valid, rate, fold.start, append))
 
         if not _can_index(*operands.flat):
-            return xla.Xla(fuses=True).fold(fold, job, operands, valid, rate)
+            return None
         return fold.reduce(rate, self._call(states, operands, valid, rate), 1)
 
     def unfolded(self, job: Sum, operands: Operands) -> Any:
