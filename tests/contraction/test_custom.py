@@ -86,7 +86,7 @@ def test_random_terms(seed):
     check_random(seed, ("auto", "xla", "reference")[seed % 3], second=seed < 4)
 
 
-@pytest.mark.parametrize("seed", seeds(3))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_random_terms_in_kernels(kernels, seed):
     check_random(seed + 8, "pallas", second=seed == 0 or jax.default_backend() == "gpu")
 

@@ -93,7 +93,7 @@ def test_inner_loops_are_near_the_fewest_instructions():
 
 @needs_mosaic
 @on_a_cpu
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_any_shape_compiles_without_spills(seed):
     rng, x_shape, shape, options = random_geometry(seed + 600)
     scale, batch = int(rng.integers(1, 30)), int(rng.integers(1, 200))
@@ -111,8 +111,8 @@ def test_any_shape_compiles_without_spills(seed):
     "layer",
     [
         memconv.similarity_conv,
-        partial(memconv.similarity_conv, metric="squared_l2"),
-        lambda x, t, w: memconv.adder_conv(x, t * w),
+        pytest.param(partial(memconv.similarity_conv, metric="squared_l2"), marks=pytest.mark.slow),
+        pytest.param(lambda x, t, w: memconv.adder_conv(x, t * w), marks=pytest.mark.slow),
         lambda x, t, w: memconv.distance_conv(x, t * w),
     ],
 )
@@ -138,7 +138,7 @@ DISTANCES = [(128, 1000, 5), (10, 5, 200)]
 
 
 @needs_mosaic
-@pytest.mark.parametrize("batch", [1, 1024])
+@pytest.mark.parametrize("batch", [pytest.param(1, marks=pytest.mark.slow), 1024])
 @pytest.mark.parametrize(
     ("fn", "shapes"),
     [

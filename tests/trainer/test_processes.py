@@ -63,6 +63,7 @@ def newest(folder):
     return max((int(path.name) for path in checkpoints(folder)), default=0)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(start, tiny, unbroken, tmp_path):
     run = tmp_path / "run"
     command, saving = (tiny, "--out", run), (run / "checkpoints" / "partial").exists
