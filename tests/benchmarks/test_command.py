@@ -9,6 +9,7 @@ from benchmarks.results import Results
 from benchmarks.runner import Runner
 
 
+@pytest.mark.slow
 def test_a_run_is_saved_written_up_and_resumed(tmp_path, monkeypatch):
     arguments = ["similarity", "--tiny", "--out", str(tmp_path), "--contenders", "memconv", "jax-plain"]
     assert cli.main(arguments) == 0

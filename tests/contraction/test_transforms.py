@@ -62,7 +62,7 @@ def test_gradient_of_a_gradient(fused, name):
     def penalty(implementation, *args):
         return sum((g * g).sum() for g in gradient(LAYERS[name], implementation=implementation)(*args))
 
-    if fused == "pallas" and name not in ("l1", "l2") and jax.default_backend() != "gpu":
+    if fused == "pallas" and name != "l1" and jax.default_backend() != "gpu":
         pytest.skip("slow in interpret mode, and the kernels are the same")
     args = normal(np.random.default_rng(1), *SHAPES)
     got, want = (jax.jit(jax.grad(partial(penalty, i), (0, 1, 2)))(*args) for i in (fused, "reference"))

@@ -29,6 +29,7 @@ def test_compare_as_json_and_as_a_plot(capsys, tmp_path):
     assert plot.read_bytes().startswith(PNG)
 
 
+@pytest.mark.slow
 def test_compare_fits_and_measures_beside_a_users_train_py(capsys, tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text("raise SystemExit('the wrong train')")
     (tmp_path / "[red].toml").write_text('extends = "digits-ordinary"')

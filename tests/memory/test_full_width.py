@@ -32,5 +32,6 @@ def test_similarity_beside_the_ordinary_network(name, share):
         pytest.param("cifar10-similarity", "h100", marks=[needs_extra, pytest.mark.slow]),
     ],
 )
+@pytest.mark.slow
 def test_int8_lowers_the_plan(name, target):
     assert temporaries(name, target=target) >= 1.5 * temporaries(name, "model.compress=int8", target=target)
