@@ -89,7 +89,7 @@ class Totals:
     def _by_kernels(
         self, platform: str, backend: Backend, args: Arrays, moving: Sequence[bool], cotangents: Arrays
     ) -> Arrays | None:
-        if any(moving[2:-1] if self.last_gradient else moving[2:]):
+        if any(moving[2:-1] if self.last_gradient else moving[2:]) or not args[0].size:
             return None
         gradients = self._in_one_kernel(platform, backend, args, moving, cotangents) if any(moving[:2]) else []
         if gradients is None or not (self.last_gradient and moving[-1]):

@@ -111,3 +111,10 @@ def test_the_backward_pass_keeps_the_arguments_and_nothing_else(fused):
     args = [jnp.asarray(a) for a in normal(np.random.default_rng(0), *SHAPES)]
     kept = memconv.saved_residuals(partial(memconv.similarity_conv, implementation=fused), *args)
     assert (kept.total_bytes, kept.activation_bytes) == (sum(a.nbytes for a in args), 0)
+
+
+def test_the_temperature_of_an_empty_batch_has_no_gradient():
+    def loss(t):
+        return memconv.distance_conv(jnp.ones((0, 5, 2)), jnp.ones((2, 2, 3)), reduce="softmin", temperature=t).sum()
+
+    assert jax.jit(jax.grad(loss))(0.5) == 0
