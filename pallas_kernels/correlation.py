@@ -65,12 +65,11 @@ class Walked(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """What one load takes: `depth` channels of the moving and the still operands, for as many rows of the kernels."""
+    """What one load takes: some channels of the moving and the still operands, for as many rows of the kernels."""
 
     moving: Places
     still: Places
     kernel_row: Any
-    depth: int
 
 
 class Correlation:
@@ -177,7 +176,7 @@ class Correlation:
                     if self.depthwise:
                         groups = places.in_own_groups(self.columns_at(place), self.per_group, self.channels)
                         found = found[0].crossed(groups), found[1].crossed(groups)
-                    yield Reach(*found, tap * self.channels + j * self.step_channels + extra, self.depth)
+                    yield Reach(*found, tap * self.channels + j * self.step_channels + extra)
 
             return step
 
@@ -186,7 +185,7 @@ class Correlation:
     def load(self, refs: Walked, place: Place, reach: Reach) -> Iterator[tuple[Arrays, Arrays]]:
         """For each channel of `reach`, tiles of the moving and then the still operands, and of the kernels."""
         sources = [(ref, reach.moving) for ref in refs.moving] + [(ref, reach.still) for ref in refs.still]
-        rows = [list(map(at.spread, addressing.read(self.work, ref, at, reach.depth))) for ref, at in sources]
+        rows = [list(map(at.spread, addressing.read(self.work, ref, at, self.depth))) for ref, at in sources]
         for i, found in enumerate(zip(*rows, strict=True)):
             index = reach.kernel_row + i, place.group, place.columns
             yield found, [skeleton.load_vector(self.tile, ref.at[index], 1) for ref in refs.kernels]

@@ -74,8 +74,7 @@ def thread_rows(tile: Tile, value: jax.Array) -> list[jax.Array]:
 
 
 def _load(ref: Ref, layout: Any) -> jax.Array:
-    value = plgpu.load(ref, layout=layout, optimized=False)
-    return value if value.dtype == jnp.int32 else value.astype(jnp.float32)  # Only indices are int32.
+    return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
 
 
 def load_tile(tile: Tile, ref: Ref) -> jax.Array:
