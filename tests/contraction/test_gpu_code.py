@@ -88,7 +88,7 @@ def test_inner_loops_are_near_the_fewest_instructions():
         most, products = (2.3, 1) if kernel.name == "sum_onto_outputs" else (5.5, 2)
         assert kernel.loop.total() * products / (kernel.loop["FFMA"] + kernel.loop["FMUL"]) <= most, kernel
         assert not kernel.loop.keys() & {"LDL", "STL"}
-        assert kernel.spilled_bytes <= 8  # An outer loop's counter.
+        assert kernel.spilled_bytes <= (0 if jax.__version_info__ >= (0, 12) else 8)  # An outer loop's counter.
 
 
 @needs_mosaic
